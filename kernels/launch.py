@@ -1,0 +1,48 @@
+"""Where a kernel may run, and the one way that kernels are launched."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+
+def interpreting() -> bool:
+    """Whether Triton was first imported with TRITON_INTERPRET=1, the only time it looks."""
+    return not isinstance(tl.cumsum, triton.JITFunction)
+
+
+def choose(kernels: str, device: torch.device) -> str:
+    """Resolve `kernels` to "triton" or "torch" for tensors on `device`."""
+    if kernels not in ("auto", "triton", "torch"):
+        raise ValueError(f"kernels must be 'auto', 'triton' or 'torch', not {kernels!r}")
+    if kernels == "auto":
+        return "triton" if device.type == "cuda" else "torch"
+    if kernels == "triton" and device.type != "cuda" and not interpreting():
+        raise RuntimeError(
+            "kernels='triton' on the CPU needs Triton's interpreter: set TRITON_INTERPRET=1 "
+            "before triton or transformers is first imported"
+        )
+    return kernels
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Run `kernel` on the current stream of the device that holds its first argument."""
+    device = args[0].device
+    # Triton launches on the current device, wherever the tensors are.
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[grid](*args, **constants)
+    else:
+        kernel[grid](*args, **constants)
+
+
+def ceil_div(count: Any, size: int) -> Any:
+    """For ints, arrays and tensors alike."""
+    return (count + size - 1) // size
+
+
+def lanes_per_row(rows: int, longest: int, block: int) -> int:
+    """How many programs share a row. They stride over it, so any number is right, if slower."""
+    programs_to_fill_a_gpu = 2048
+    return max(1, min(ceil_div(longest, block), programs_to_fill_a_gpu // rows))

@@ -1,0 +1,72 @@
+"""Where in the pool each row's newest tokens belong, from CSR arrays that already count them."""
+
+import torch
+import triton
+import triton.language as tl
+
+from slotwise.kernels.launch import ceil_div, launch
+
+_BLOCK = 256
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_tokens"])
+def _locate(
+    qo_indptr, indptr, indices, last_page_len, places,
+    num_rows, num_tokens,
+    PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    # Bisect for the last row that starts at or before the token.
+    row = tl.zeros((BLOCK,), tl.int32)
+    candidates = num_rows + tl.zeros((), tl.int32)
+    while candidates > 1:
+        half = candidates // 2
+        row = tl.where(tl.load(qo_indptr + row + half) <= token, row + half, row)
+        candidates -= half
+
+    end_token = tl.load(qo_indptr + row + 1)
+    first_index = tl.load(indptr + row)
+    num_pages = tl.load(indptr + row + 1) - first_index
+    length = (num_pages - 1) * PAGE_SIZE + tl.load(last_page_len + row)
+    position = length - (end_token - token)
+    stored = (token < end_token) & (position >= 0)
+    page = tl.load(indices + first_index + position // PAGE_SIZE, stored, other=-1)
+    place = tl.where(page >= 0, page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE, -1)
+    tl.store(places + token, place, token < num_tokens)
+
+
+def locate(
+    qo_indptr: torch.Tensor,
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    last_page_len: torch.Tensor,
+    page_size: int,
+    num_tokens: int,
+) -> torch.Tensor:
+    """Each token's `page * page_size + offset`; -1 past `qo_indptr[-1]` and in empty rows."""
+    places = indices.new_empty(num_tokens, dtype=torch.int64)
+    launch(
+        _locate, (ceil_div(num_tokens, _BLOCK),),
+        qo_indptr, indptr, indices, last_page_len, places,
+        last_page_len.shape[0], num_tokens,
+        PAGE_SIZE=page_size, BLOCK=_BLOCK,
+    )  # fmt: skip
+    return places
+
+
+def locate_torch(
+    qo_indptr: torch.Tensor,
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    last_page_len: torch.Tensor,
+    page_size: int,
+    num_tokens: int,
+) -> torch.Tensor:
+    token = torch.arange(num_tokens, device=indices.device)
+    row = torch.searchsorted(qo_indptr[1:-1], token, right=True)
+    lengths = (indptr.diff() - 1) * page_size + last_page_len
+    position = lengths[row] - (qo_indptr[row + 1] - token)
+    stored = (token < qo_indptr[-1]) & (position >= 0)
+    pages = torch.full_like(token, -1)
+    pages[stored] = indices[(indptr[row] + position // page_size)[stored]].long()
+    return torch.where(pages >= 0, pages * page_size + position % page_size, -1)

@@ -1,0 +1,69 @@
+"""The stateless kernels as `torch.library` operators, so that `torch.compile` can trace them."""
+
+import torch
+
+from slotwise.kernels.csr import empty_csr
+from slotwise.kernels.launch import choose
+from slotwise.kernels.sets import KERNEL_SETS
+
+
+@torch.library.custom_op("slotwise::build_csr", mutates_args=())
+def build_csr(
+    page_table: torch.Tensor, lengths: torch.Tensor, page_size: int, kernels: str
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Lengths on the host are checked. On a GPU that would be a wait, so they are clamped."""
+    capacity = page_table.shape[1] * page_size
+    if lengths.is_cpu and (wrong := lengths[(lengths < 0) | (lengths > capacity)]).numel():
+        raise ValueError(f"a length is {int(wrong[0])}, but a row holds 0 to {capacity} tokens")
+    if lengths.is_cpu and page_table.is_cuda:
+        lengths = lengths.clone().pin_memory().to(page_table.device, non_blocking=True)
+    return KERNEL_SETS[choose(kernels, page_table.device)].build_csr(page_table, lengths, page_size)
+
+
+@build_csr.register_fake
+def _(
+    page_table: torch.Tensor, lengths: torch.Tensor, page_size: int, kernels: str
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return empty_csr(page_table)
+
+
+@torch.library.custom_op("slotwise::locate", mutates_args=())
+def locate(
+    qo_indptr: torch.Tensor,
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    last_page_len: torch.Tensor,
+    page_size: int,
+    num_tokens: int,
+    kernels: str,
+) -> torch.Tensor:
+    arrays = (array.contiguous() for array in (qo_indptr, indptr, indices, last_page_len))
+    return KERNEL_SETS[choose(kernels, indices.device)].locate(*arrays, page_size, num_tokens)
+
+
+@locate.register_fake
+def _(
+    qo_indptr: torch.Tensor,
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    last_page_len: torch.Tensor,
+    page_size: int,
+    num_tokens: int,
+    kernels: str,
+) -> torch.Tensor:
+    return indices.new_empty(num_tokens, dtype=torch.int64)
+
+
+@torch.library.custom_op("slotwise::append", mutates_args=("k_pages", "v_pages"))
+def append(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    places: torch.Tensor,
+    k_pages: torch.Tensor,
+    v_pages: torch.Tensor,
+    k_scale: float,
+    v_scale: float,
+    kernels: str,
+) -> None:
+    chosen = KERNEL_SETS[choose(kernels, k.device)]
+    chosen.append(k, v, places.contiguous(), k_pages, v_pages, k_scale, v_scale)
