@@ -1,0 +1,121 @@
+"""The three CSR arrays with which FlashInfer finds a batch's pages."""
+
+from typing import Any, Self
+
+import torch
+
+from slotwise.kernels import ops
+from slotwise.kernels.csr import Csr
+from slotwise.kvcache.checks import INDEX_DTYPES, INT32_MAX, check_tensor, whole_number
+from slotwise.kvcache.errors import ClosedMetadata
+
+
+class FlashInferKvMetadata:
+    """Row i holds the pages `paged_kv_indices[paged_kv_indptr[i] : paged_kv_indptr[i + 1]]`.
+
+    Its length is `(pages - 1) * page_size + paged_kv_last_page_len[i]`. The arrays are int32 and
+    on one device, and the indices may run on past the last row's.
+
+    >>> table, lengths = torch.tensor([[7, 2], [5, -1]]), torch.tensor([6, 4])
+    >>> metadata = FlashInferKvMetadata.from_page_table(table, lengths, page_size=4)
+    >>> metadata.paged_kv_indptr.tolist(), metadata.paged_kv_last_page_len.tolist()
+    ([0, 2, 3], [2, 4])
+    >>> metadata.paged_kv_indices[:3].tolist()
+    [7, 2, 5]
+    """
+
+    def __init__(
+        self,
+        paged_kv_indptr: torch.Tensor,
+        paged_kv_indices: torch.Tensor,
+        paged_kv_last_page_len: torch.Tensor,
+        page_size: int,
+    ) -> None:
+        indptr, indices, last_page_len = paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
+        int32 = (torch.int32,)
+        check_tensor("paged_kv_indices", indices, (None,), int32, None)
+        check_tensor("paged_kv_last_page_len", last_page_len, (None,), int32, indices.device)
+        check_tensor("paged_kv_indptr", indptr, (len(last_page_len) + 1,), int32, indices.device)
+        self.page_size = whole_number("page_size", page_size, 1)
+        self._arrays: Csr | None = (
+            indptr.contiguous(),
+            indices.contiguous(),
+            last_page_len.contiguous(),
+        )
+        # What `paged_attention` has learnt and planned, kept for the next layer.
+        self._lengths_cpu: torch.Tensor | None = None
+        self._batch: Any = None
+
+    @classmethod
+    def from_page_table(
+        cls, page_table: torch.Tensor, lengths: torch.Tensor, page_size: int, kernels: str = "auto"
+    ) -> Self:
+        """Build the arrays beside `page_table`, `[rows, pages a row]`, without waiting for it.
+
+        Entries past a row's length are never read. `lengths` may be on the host, which spares
+        `paged_attention` its read-back and lets a length that no row can hold be refused.
+        """
+        page_size = whole_number("page_size", page_size, 1)
+        check_tensor("page_table", page_table, (None, None), INDEX_DTYPES, None)
+        rows, width = page_table.shape
+        lengths = torch.as_tensor(lengths)
+        device = None if lengths.is_cpu else page_table.device
+        check_tensor("lengths", lengths, (rows,), INDEX_DTYPES, device)
+        if rows == 0:
+            raise ValueError("page_table has no rows")
+        if max(rows * width, (width + 1) * page_size) > INT32_MAX:
+            raise ValueError(f"a page table of {rows:,} by {width:,} is too large for int32")
+        metadata = cls(*ops.build_csr(page_table, lengths, page_size, kernels), page_size)
+        if lengths.is_cpu:
+            metadata._lengths_cpu = lengths.clone()
+        return metadata
+
+    @property
+    def arrays(self) -> Csr:
+        """indptr, indices and last_page_len, in the order that FlashInfer takes them."""
+        if self._arrays is None:
+            raise ClosedMetadata("this metadata is closed")
+        return self._arrays
+
+    @property
+    def paged_kv_indptr(self) -> torch.Tensor:
+        return self.arrays[0]
+
+    @property
+    def paged_kv_indices(self) -> torch.Tensor:
+        return self.arrays[1]
+
+    @property
+    def paged_kv_last_page_len(self) -> torch.Tensor:
+        return self.arrays[2]
+
+    def lengths(self) -> torch.Tensor:
+        """Each row's tokens, on the device."""
+        indptr, _, last_page_len = self.arrays
+        pages = indptr.diff()
+        return ((pages - 1) * self.page_size + last_page_len) * (pages > 0)
+
+    def close(self) -> None:
+        """Let go of the arrays. Closing twice is harmless."""
+        self._arrays = self._lengths_cpu = self._batch = None
+
+    def __enter__(self) -> Self:
+        _ = self.arrays
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __eq__(self, other: object) -> bool:
+        """Compare live values, which waits for the device."""
+        if not isinstance(other, FlashInferKvMetadata):
+            return NotImplemented
+        return self._live_values() == other._live_values()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._arrays is None else f"rows={len(self.paged_kv_last_page_len)}"
+        return f"FlashInferKvMetadata({state}, page_size={self.page_size})"
+
+    def _live_values(self) -> tuple[int, list[int], list[int]]:
+        indptr, indices, _ = self.arrays
+        return self.page_size, self.lengths().tolist(), indices[: int(indptr[-1])].tolist()
