@@ -1,0 +1,147 @@
+"""A TCP connection, plain or TLS, whose waits end at a deadline."""
+
+import os
+import select
+import socket
+import ssl
+import struct
+import time
+from contextlib import suppress
+from typing import Self
+
+from slotwise.rdma.address import Address
+from slotwise.rdma.errors import LinkLost
+
+TICK = 0.05  # seconds between looks at the deadline while a peer is silent
+_DEAD_PEER_SECONDS = 60
+_TLS_PIECE = 1 << 18
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self._at = time.monotonic() + seconds
+
+    def expire(self) -> None:
+        """End, from another thread, the waits that use this deadline."""
+        self._at = 0.0
+
+    def left(self) -> float:
+        if (left := self._at - time.monotonic()) <= 0:
+            raise LinkLost("timed out")
+        return left
+
+
+class Channel:
+    """Every failure is a `LinkLost`. After `end_handshake`, the caller keeps the time."""
+
+    def __init__(self, sock: socket.socket, deadline: Deadline) -> None:
+        self._socket = sock
+        self._deadline: Deadline | None = deadline
+        self._plain = not isinstance(sock, ssl.SSLSocket)
+        self._receive_flags = 0
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A host that lost power sends no FIN, and would keep its place on a server for ever.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAD_PEER_SECONDS // 2)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _DEAD_PEER_SECONDS // 6)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_PEER_SECONDS * 1000)
+
+    @classmethod
+    def dial(cls, address: Address, deadline: Deadline, tls: ssl.SSLContext | None) -> Self:
+        try:
+            sock = socket.create_connection(address, deadline.left())
+            if tls:
+                sock = tls.wrap_socket(sock, server_hostname=address.host)
+        except OSError as fault:
+            raise LinkLost(f"cannot connect: {fault.strerror or fault}") from None
+        return cls(sock, deadline)
+
+    @property
+    def in_handshake(self) -> bool:
+        return self._deadline is not None
+
+    def end_handshake(self) -> None:
+        """Lift the deadline: a server waits for its client's next request as long as it lives."""
+        self._deadline = None
+        self._socket.settimeout(None)
+
+    def start_streaming(self) -> None:
+        """Lift the deadline, and make `receive` return after `TICK` seconds of silence."""
+        self._deadline = None
+        if not self._plain:
+            self._socket.settimeout(TICK)
+            return
+        # The kernel then fills a whole record in one call, so the GIL is taken once for it.
+        self._socket.settimeout(None)
+        tick = struct.pack("ll", 0, int(TICK * 1e6))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, tick)
+        self._receive_flags = socket.MSG_WAITALL
+
+    def receive(self, into: memoryview) -> int:
+        """Fill the start of `into`, and return how much; 0 if the peer was silent."""
+        try:
+            count = self._socket.recv_into(into, 0, self._receive_flags)
+        except OSError as fault:
+            # The kernel's own ETIMEDOUT is a TimeoutError too, but carries an errno.
+            if isinstance(fault, BlockingIOError) or (
+                isinstance(fault, TimeoutError) and fault.errno is None
+            ):
+                return 0
+            raise _lost(fault) from None
+        if not count:
+            raise LinkLost("the peer closed the connection")
+        return count
+
+    def read(self, count: int) -> bytes:
+        data = bytearray(count)
+        rest = memoryview(data)
+        while rest:
+            if self._deadline:
+                self._socket.settimeout(min(self._deadline.left(), TICK))
+            rest = rest[self.receive(rest) :]
+        return bytes(data)
+
+    def send(self, *parts: bytes | memoryview) -> None:
+        try:
+            for part in parts:
+                if self._deadline:
+                    self._socket.settimeout(self._deadline.left())
+                self._socket.sendall(part)
+        except OSError as fault:
+            raise _lost(fault) from None
+
+    def send_file(self, head: bytes, descriptor: int, offset: int, length: int) -> None:
+        """Send `head` and a span of a file, straight from the page cache unless TLS is on."""
+        end = offset + length
+        try:
+            self._socket.sendall(head, socket.MSG_MORE if self._plain else 0)
+            while offset < end:
+                if self._plain:
+                    sent = os.sendfile(self._socket.fileno(), descriptor, offset, end - offset)
+                else:
+                    piece = os.pread(descriptor, min(end - offset, _TLS_PIECE), offset)
+                    self._socket.sendall(piece)
+                    sent = len(piece)
+                if not sent:
+                    raise OSError("a file was cut short while it was being served")
+                offset += sent
+        except OSError as fault:
+            raise _lost(fault) from None
+
+    def hung_up(self) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLRDHUP)
+        return bool(poller.poll(0))
+
+    def interrupt(self) -> None:
+        """Wake, with an error, a thread that is blocked on this channel."""
+        with suppress(OSError):
+            # SSLSocket's own method would drop the TLS state under that thread.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _lost(fault: OSError) -> LinkLost:
+    return LinkLost(f"the connection failed: {fault.strerror or fault}")

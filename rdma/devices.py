@@ -1,0 +1,188 @@
+"""RDMA devices: finding them, choosing a GID and an MTU, and registering memory."""
+
+import errno
+import mmap
+import os
+import re
+import resource
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from ipaddress import IPv6Address
+from typing import Any, NamedTuple, Self
+
+from slotwise.rdma import pyverbs_api, wire
+from slotwise.rdma.errors import NoVerbs
+
+# Fixed by the verbs ABI; pyverbs moved its names for them between releases.
+LOCAL_WRITE, REMOTE_READ = 1, 4
+_PORT_ACTIVE, _ETHERNET, _SYSFS_ROCE_V2, _FORK_ENABLED = 4, 2, 1, 1
+
+MTUS = (256, 512, 1024, 2048, 4096)  # verbs numbers them from 1
+_RAIL = re.compile(
+    r"(?P<name>[\w.-]+)(?::(?P<port>\d{1,3}))?(?P<options>(?:,(?:gid|mtu)=\d{1,4})*)"
+)
+
+
+class RailSpec(NamedTuple):
+    """`DEVICE[:PORT][,gid=INDEX][,mtu=BYTES]`; what is left out is chosen."""
+
+    name: str
+    port: int | None = None
+    gid: int | None = None
+    mtu: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _RAIL.fullmatch(re.sub(r"\s*,\s*", ",", text.strip()))
+        if not match:
+            raise ValueError(f"{text!r} is not a rail: write DEVICE[:PORT][,gid=INDEX][,mtu=BYTES]")
+        options = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", match["options"])}
+        if options.get("mtu", MTUS[0]) not in MTUS:
+            raise ValueError(f"{text!r}: a RoCE MTU is one of {', '.join(map(str, MTUS))}")
+        return cls(match["name"], int(match["port"]) if match["port"] else None, **options)
+
+
+class Port(NamedTuple):
+    """How to reach the network through a device, just now."""
+
+    number: int
+    gid_index: int
+    gid: IPv6Address
+    mtu: int
+    max_message: int
+
+
+def parse_rails(rails: Sequence[str]) -> list[RailSpec]:
+    specs = [RailSpec.parse(rail) for rail in ([rails] if isinstance(rails, str) else rails)]
+    if len(specs) > wire.MAX_RAILS:
+        raise ValueError(f"{len(specs)} rails are over the limit of {wire.MAX_RAILS}")
+    return specs
+
+
+class Device:
+    """An open device and its protection domain. It outlives connections, and so do its regions."""
+
+    def __init__(self, spec: RailSpec) -> None:
+        self.name = spec.name
+        self._spec = spec
+        self._verbs = pyverbs_api.load()
+        try:
+            self.context = self._verbs.Context(name=spec.name)
+            self.domain = self._verbs.PD(self.context)
+            self.limits = self.context.query_device()
+        except self._verbs.Error as fault:
+            raise NoVerbs(f"cannot open {spec.name}: {fault}") from None
+
+    def port(self) -> Port:
+        """Asked afresh for each connection, since links and addresses come and go."""
+        spec = self._spec
+        numbers = range(1, self.limits.phys_port_cnt + 1) if spec.port is None else [spec.port]
+        reason = "has no active port"
+        try:
+            for number in numbers:
+                state = self.context.query_port(number)
+                if state.state != _PORT_ACTIVE:
+                    continue
+                if state.link_layer != _ETHERNET:
+                    reason = "is native InfiniBand, and the protocol carries RoCE addresses only"
+                    continue
+                if gids := dict(self._gids(number, state.gid_tbl_len)):
+                    index = min(gids, key=lambda index: _gid_rank(gids[index]))
+                    mtu = min(MTUS[state.active_mtu - 1], spec.mtu or MTUS[-1])
+                    return Port(number, index, gids[index], mtu, state.max_msg_sz)
+                reason = "has no RoCE v2 GID" if spec.gid is None else f"has no GID {spec.gid}"
+        except self._verbs.Error as fault:
+            reason = f"cannot be queried: {fault}"
+        raise NoVerbs(f"{self.name} {reason}")
+
+    def register(self, address: int, length: int, access: int, needed: int) -> Any:
+        """Pin memory. `needed` is all that the caller is about to pin, for the error message."""
+        if length > self.limits.max_mr_size:
+            raise OSError(
+                f"{self.name} registers at most {self.limits.max_mr_size} bytes at once, "
+                f"not {length}"
+            )
+        if access & LOCAL_WRITE and (address | length) % mmap.PAGESIZE and self._hides_pages():
+            raise ValueError(
+                "fork protection is on, so a registered buffer must start and end on a page "
+                "boundary, as mmap.mmap(-1, size) does; a child would lose its neighbours"
+            )
+        pinned = _pinned_bytes()
+        try:
+            return self._verbs.MR(self.domain, length, access, address=address)
+        except self._verbs.Error as fault:
+            limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+            short = getattr(fault, "error_code", None) in (errno.ENOMEM, errno.EPERM)
+            if short and limit != resource.RLIM_INFINITY:
+                raise OSError(_memlock_advice(needed, pinned, limit)) from None
+            raise OSError(f"{self.name} cannot register {length} bytes: {fault}") from None
+
+    def close(self) -> None:
+        self.context.close()  # and with it the domain and every region
+
+    def _gids(self, port: int, count: int) -> Iterator[tuple[int, IPv6Address]]:
+        for index in range(count):
+            if self._spec.gid not in (None, index):
+                continue
+            try:
+                gid = IPv6Address(self.context.query_gid(port, index).gid)
+                usable = int(gid) and (
+                    index == self._spec.gid
+                    or self.context.query_gid_type(port, index) == _SYSFS_ROCE_V2
+                )
+            except self._verbs.Error:  # some drivers answer so for an empty entry
+                continue
+            if usable:
+                yield index, gid
+
+    def _hides_pages(self) -> bool:
+        """Whether libibverbs keeps whole registered pages from a forked child."""
+        asked = {"RDMAV_FORK_SAFE", "IBV_FORK_SAFE"} & os.environ.keys()
+        return bool(asked) or self._verbs.is_fork_initialized() == _FORK_ENABLED
+
+
+def open_devices(specs: Sequence[RailSpec]) -> list[Device]:
+    """The named devices, or else every one that is up. Raises `NoVerbs` if there are none."""
+    verbs = pyverbs_api.load()
+    try:
+        names = sorted(device.name.decode() for device in verbs.get_device_list())
+    except verbs.Error:  # a kernel without the RDMA modules
+        names = []
+    if not names:
+        raise NoVerbs("this host has no RDMA device")
+    if unknown := [spec.name for spec in specs if spec.name not in names]:
+        raise NoVerbs(f"this host has no RDMA device {unknown[0]}, only {', '.join(names)}")
+    devices, reasons = [], []
+    with ExitStack() as opened:
+        for spec in specs or map(RailSpec, names):
+            try:
+                device = Device(spec)
+                opened.callback(device.close)
+                device.port()
+                devices.append(device)
+            except NoVerbs as fault:
+                if specs:
+                    raise
+                reasons.append(str(fault))
+        if not devices:
+            raise NoVerbs("; ".join(reasons))
+        opened.pop_all()
+    return devices[: wire.MAX_RAILS]
+
+
+def _gid_rank(gid: IPv6Address) -> tuple[bool, bool]:
+    """Routable before link-local, private ranges included; then IPv4 before IPv6."""
+    return (gid.ipv4_mapped or gid).is_link_local, gid.ipv4_mapped is None
+
+
+def _pinned_bytes() -> int:
+    with open("/proc/self/status") as status:
+        return sum(int(line.split()[1]) << 10 for line in status if line.startswith("VmPin:"))
+
+
+def _memlock_advice(needed: int, pinned: int, limit: int) -> str:
+    kib = (needed + pinned >> 10) + 4096  # queues and rounding to pages count too
+    return (
+        f"cannot pin {needed} bytes for RDMA under a memlock limit of {limit} bytes: "
+        f"run `ulimit -l {kib}` or `ulimit -l unlimited` first"
+    )

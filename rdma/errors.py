@@ -1,0 +1,17 @@
+"""What a peer can do wrong."""
+
+
+class PeerError(Exception):
+    """The base of every refusal, time-out and protocol fault."""
+
+
+class LinkLost(PeerError):
+    """The connection broke or went silent. Connecting again may mend it."""
+
+
+class NotServed(PeerError, ValueError):
+    """The caller named a record or tensor that the server's manifest lacks."""
+
+
+class NoVerbs(PeerError):
+    """One of the two hosts cannot use verbs. TCP may still work."""

@@ -1,0 +1,104 @@
+"""One reliable-connected queue pair, for reading or for being read from."""
+
+import secrets
+import time
+from ipaddress import IPv6Address
+from typing import Any
+
+from slotwise.rdma import pyverbs_api
+from slotwise.rdma.devices import MTUS, REMOTE_READ, Device
+from slotwise.rdma.errors import NoVerbs, PeerError
+from slotwise.rdma.wire import VerbsClientParams
+
+DEPTH = 128
+# Stands for a rail that one end cannot use, so that the others keep their places.
+ABSENT = VerbsClientParams(qpn=0, psn=0, gid=bytes(16))
+
+# Fixed by the verbs ABI.
+_RC, _RDMA_READ, _STATE_ERROR, _MASK_STATE = 2, 4, 6, 1
+_READS_ON_THE_WIRE = 16  # upstream's number; the handshake cannot agree on another
+_ACK_TIMEOUT = 16  # 4.096 us * 2**16 = 0.27 s a try
+_RETRIES = 6  # with 7, Soft-RoCE never gives up on a silent peer
+_DRAIN_SECONDS = 0.5
+
+
+class QueuePair:
+    """Failures of the device are `NoVerbs`."""
+
+    def __init__(self, device: Device, depth: int = DEPTH) -> None:
+        self.device = device
+        self.port = device.port()
+        self._verbs = verbs = pyverbs_api.load()
+        self._outstanding = 0
+        try:
+            self._cq = verbs.CQ(device.context, depth)
+            capacity = verbs.QPCap(max_send_wr=depth, max_recv_wr=1)
+            setup = verbs.QPInitAttr(qp_type=_RC, scq=self._cq, rcq=self._cq, cap=capacity)
+            self._qp = verbs.QP(device.domain, setup)
+        except verbs.Error as fault:
+            raise NoVerbs(f"{device.name} cannot make a queue pair: {fault}") from None
+        self.params = VerbsClientParams(self._qp.qp_num, secrets.randbits(24), self.port.gid.packed)
+
+    def connect(self, peer: VerbsClientParams, mtu: int, *, readable: bool) -> None:
+        if mtu not in MTUS:
+            raise PeerError(f"the peer's MTU is {mtu}, which RoCE does not have")
+        verbs, limits, gid = self._verbs, self.device.limits, IPv6Address(peer.gid)
+        self.mtu = min(mtu, self.port.mtu)
+        attributes = verbs.QPAttr()
+        attributes.port_num = self.port.number
+        attributes.qp_access_flags = REMOTE_READ if readable else 0
+        attributes.path_mtu = MTUS.index(self.mtu) + 1
+        attributes.dest_qp_num = peer.qpn & 0xFFFFFF
+        attributes.rq_psn, attributes.sq_psn = peer.psn & 0xFFFFFF, self.params.psn
+        attributes.max_rd_atomic = min(_READS_ON_THE_WIRE, limits.max_qp_init_rd_atom)
+        attributes.max_dest_rd_atomic = min(_READS_ON_THE_WIRE, limits.max_qp_rd_atom)
+        attributes.timeout, attributes.retry_cnt = _ACK_TIMEOUT, _RETRIES
+        attributes.rnr_retry, attributes.min_rnr_timer = 7, 12
+        # Hex groups only: pyverbs cannot parse the dotted form of an IPv4-mapped address.
+        destination = verbs.GID(peer.gid.hex(":", 2))
+        route = verbs.GlobalRoute(dgid=destination, sgid_index=self.port.gid_index, hop_limit=64)
+        attributes.ah_attr = verbs.AHAttr(port_num=self.port.number, is_global=1, gr=route)
+        try:
+            self._qp.to_rts(attributes)
+        except verbs.Error as fault:
+            raise NoVerbs(
+                f"{self.device.name} cannot reach {gid.ipv4_mapped or gid}: {fault}"
+            ) from None
+
+    def post_read(self, target: int, length: int, lkey: int, source: int, rkey: int) -> None:
+        verbs = self._verbs
+        # pyverbs frees neither object by itself, and aborts if one is closed twice.
+        entry = verbs.SGE(target, length, lkey)
+        request = verbs.SendWR(0, _RDMA_READ, 1, 0, [entry])
+        entry.close()
+        request.set_wr_rdma(rkey, source)
+        try:
+            self._qp.post_send(request)
+        except verbs.Error as fault:
+            raise NoVerbs(f"cannot post a read: {fault}") from None
+        finally:
+            request.close()
+        self._outstanding += 1
+
+    def poll(self) -> list[Any]:
+        """Completions, in the order of posting. Never blocks: pyverbs would keep the GIL."""
+        try:
+            count, completions = self._cq.poll(DEPTH)
+        except self._verbs.Error as fault:
+            raise NoVerbs(f"cannot poll: {fault}") from None
+        self._outstanding -= count
+        return completions
+
+    def close(self) -> None:
+        """Fail, drain and destroy the queue pair, after which no read of it can land."""
+        try:
+            if self._outstanding:
+                self._qp.modify(self._verbs.QPAttr(qp_state=_STATE_ERROR), _MASK_STATE)
+                give_up = time.monotonic() + _DRAIN_SECONDS
+                while self._outstanding and time.monotonic() < give_up:
+                    if not self.poll():
+                        time.sleep(0.001)
+        except (self._verbs.Error, NoVerbs):
+            pass  # a broken device cannot be drained; destroying stops its writes all the same
+        self._qp.close()
+        self._cq.close()

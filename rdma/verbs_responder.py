@@ -1,0 +1,67 @@
+"""The server's half of the verbs handshake. After it, the adapter does all the work."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from slotwise.rdma import wire
+from slotwise.rdma.channel import Channel
+from slotwise.rdma.devices import MTUS, Device
+from slotwise.rdma.errors import NoVerbs, PeerError
+from slotwise.rdma.exports import Export
+from slotwise.rdma.queue_pair import ABSENT, QueuePair
+from slotwise.rdma.wire import VerbsClientParams, VerbsServerParams
+
+log = logging.getLogger("slotwise.rdma")
+
+
+def offer_rail(device: Device) -> wire.RailOffer | None:
+    try:
+        port = device.port()
+    except NoVerbs:
+        return None
+    return wire.RailOffer(port.gid.packed.hex(":", 2), port.mtu)
+
+
+def serve_verbs(
+    channel: Channel, devices: Sequence[Device], export: Export, with_mtu: bool
+) -> None:
+    """Connect one queue pair a rail, and keep them until the client hangs up."""
+    count = wire.read_rail_count(channel.read)
+    if count > len(devices):
+        raise PeerError(f"it asked for {count} rails, and this server has {len(devices)}")
+    with ExitStack() as opened:
+        pairs = [_open(device, opened, may_skip=with_mtu) for device in devices[:count]]
+        ours = [pair.params if pair else ABSENT for pair in pairs]
+        channel.send(
+            wire.encode_rails(
+                [
+                    VerbsServerParams(params.qpn, params.psn, params.gid, export.regions[device])
+                    for params, device in zip(ours, devices, strict=False)
+                ]
+            )
+        )
+        clients = wire.read_rails(channel.read, VerbsClientParams.read, count)
+        mtus = [MTUS[-1]] * count
+        if with_mtu:
+            mtus = [mtu for (mtu,) in wire.LENGTH.iter_unpack(channel.read(4 * count))]
+        for pair, client, mtu in zip(pairs, clients, mtus, strict=True):
+            if pair and client != ABSENT:
+                pair.connect(client, mtu, readable=True)
+        channel.send(wire.OK)
+        channel.end_handshake()
+        discarded = memoryview(bytearray(256))
+        while True:
+            channel.receive(discarded)
+
+
+def _open(device: Device, opened: ExitStack, may_skip: bool) -> QueuePair | None:
+    try:
+        pair = QueuePair(device, depth=1)
+    except NoVerbs as fault:
+        if not may_skip:  # an upstream client knows nothing of absent rails
+            raise
+        log.warning("%s; going on without that rail", fault)
+        return None
+    opened.callback(pair.close)
+    return pair

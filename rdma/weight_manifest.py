@@ -1,0 +1,62 @@
+"""The manifest of the weight and LoRA tiers."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from slotwise.rdma import wire
+from slotwise.rdma.dtypes import DTYPES
+
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
+
+
+class TensorInfo(msgspec.Struct, frozen=True, gc=False):
+    """One tensor: the `len` bytes at `offset_in_shard` of a shard's file."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    offset_in_shard: Count
+    len: Count
+    shard_index: Count
+    extra: bool
+
+    def fault(self) -> str | None:
+        """Why these bytes cannot be this tensor, if they cannot."""
+        if self.dtype not in DTYPES:
+            return f"tensor {self.name!r} has the unknown dtype {self.dtype!r}"
+        if math.prod(self.shape) * DTYPES[self.dtype].bits != self.len * 8:
+            return f"tensor {self.name!r} is {self.dtype} {list(self.shape)} in {self.len} bytes"
+        return None
+
+
+class Source(msgspec.Struct, frozen=True):
+    """What a slotwise server knows of a folder beyond its tensors."""
+
+    model: str
+    revision: str | None
+    fingerprint: str
+    adapter_config: dict[str, Any] | None
+
+
+class WeightManifest(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Upstream's keys, in upstream's order, and one of ours."""
+
+    version: Literal[1]
+    model_id: str
+    shard_files: Annotated[list[str], Meta(min_length=1, max_length=wire.MAX_REGIONS)]
+    shard_lens: list[Count]
+    tensors: list[TensorInfo]
+    slotwise_source: Source | None = None
+
+    def __post_init__(self) -> None:
+        sizes = self.shard_lens
+        if len(sizes) != len(self.shard_files):
+            raise ValueError("shard_files and shard_lens differ in length")
+        for tensor in self.tensors:
+            shard = tensor.shard_index
+            if shard >= len(sizes) or tensor.offset_in_shard + tensor.len > sizes[shard]:
+                raise ValueError(f"tensor {tensor.name!r} lies outside its shard")

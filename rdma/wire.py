@@ -1,0 +1,197 @@
+"""The bytes of the peer protocol, as docs/formats.md specifies them.
+
+Decoders take a `read(count)` function and check every count before they read what it counts.
+"""
+
+import io
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self, TypeVar
+
+import msgspec
+
+from slotwise.rdma.errors import PeerError
+
+T = TypeVar("T")
+Reader = Callable[[int], bytes]
+
+MAX_RAILS = 8
+MAX_REGIONS = 4096
+MAX_MODEL_NAME = 8192
+MAX_EXPERT_MANIFEST = 16 << 20
+MAX_WEIGHT_MANIFEST = 256 << 20
+MAX_OFFER = 1024  # room that a manifest leaves for its server's offer
+
+OK, REFUSED = b"\x00", b"\x01"
+LENGTH = struct.Struct("<I")
+RECORD_REQUEST = struct.Struct("<II")  # layer, expert
+SPAN_REQUEST = struct.Struct("<IQI")  # shard, offset, length
+GOODBYE = (0xFFFFFFFF, 0xFFFFFFFF)
+_QUEUE_PAIR = struct.Struct("<II16s")
+_REGION = struct.Struct("<QI")
+
+
+class Mode(IntEnum):
+    """The client's answer to a manifest. Values from 0x80 are sent only after an `Offer`."""
+
+    TCP_RECORDS = 0
+    VERBS = 1
+    TCP_SPANS = 0x80
+    VERBS_WITH_MTU = 0x81
+
+
+class RailOffer(msgspec.Struct, frozen=True):
+    gid: str
+    mtu: int
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """What a slotwise server adds to every manifest, under the key `slotwise`."""
+
+    rails: list[RailOffer | None]  # None keeps the place of a rail that is down
+    stamp: str  # changes when files change in a way that the manifest would not show
+
+
+class _Offered(msgspec.Struct):
+    slotwise: Offer | None = None
+
+
+@dataclass(frozen=True)
+class VerbsClientParams:
+    """One queue pair's address: its number, first sequence number and 16-byte GID."""
+
+    qpn: int
+    psn: int
+    gid: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.gid) != 16:
+            raise ValueError(f"a GID has 16 bytes, not {len(self.gid)}")
+        object.__setattr__(self, "gid", bytes(self.gid))
+
+    def to_bytes(self) -> bytes:
+        return _pack(_QUEUE_PAIR, self.qpn, self.psn, self.gid)
+
+    @classmethod
+    def read(cls, read: Reader) -> Self:
+        return cls(*_QUEUE_PAIR.unpack(read(_QUEUE_PAIR.size)))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return decode(cls.read, data)
+
+
+@dataclass(frozen=True)
+class VerbsServerParams(VerbsClientParams):
+    """A server's queue pair, and one `(mr_base_addr, rkey)` for each MoE layer or shard."""
+
+    layers: Sequence[tuple[int, int]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "layers", [(base, rkey) for base, rkey in self.layers])
+
+    def to_bytes(self) -> bytes:
+        if not 1 <= len(self.layers) <= MAX_REGIONS:
+            raise ValueError(f"a rail has 1 to {MAX_REGIONS} regions, not {len(self.layers)}")
+        regions = b"".join(_pack(_REGION, *layer) for layer in self.layers)
+        return super().to_bytes() + LENGTH.pack(len(self.layers)) + regions
+
+    @classmethod
+    def read(cls, read: Reader) -> Self:
+        qpn, psn, gid = _QUEUE_PAIR.unpack(read(_QUEUE_PAIR.size))
+        count = _read_length(read, MAX_REGIONS, "region count")
+        return cls(qpn, psn, gid, list(_REGION.iter_unpack(read(count * _REGION.size))))
+
+
+def decode(decoder: Callable[[Reader], T], data: bytes) -> T:
+    """Run `decoder` over exactly `data`."""
+    stream = io.BytesIO(data)
+
+    def read(count: int) -> bytes:
+        piece = stream.read(count)
+        if len(piece) < count:
+            raise PeerError(f"the message is truncated after {len(data)} bytes")
+        return piece
+
+    value = decoder(read)
+    if spare := len(data) - stream.tell():
+        raise PeerError(f"{spare} stray bytes follow the message")
+    return value
+
+
+def encode_rails(rails: Sequence[VerbsClientParams]) -> bytes:
+    return bytes([len(rails)]) + b"".join(rail.to_bytes() for rail in rails)
+
+
+def read_rail_count(read: Reader) -> int:
+    count = read(1)[0]
+    if not 1 <= count <= MAX_RAILS:
+        raise PeerError(f"the rail count is {count}, outside 1 to {MAX_RAILS}")
+    return count
+
+
+def read_rails(read: Reader, read_one: Callable[[Reader], T], expected: int) -> list[T]:
+    if (count := read_rail_count(read)) != expected:
+        raise PeerError(f"the rail count is {count}, where {expected} was agreed")
+    return [read_one(read) for _ in range(count)]
+
+
+def read_ack(read: Reader) -> None:
+    if (ack := read(1)) != OK:
+        raise PeerError(f"the server refused the queue pairs with status {ack[0]}")
+
+
+def read_frame(read: Reader, limit: int, what: str) -> bytes:
+    return read(_read_length(read, limit, f"{what}'s length"))
+
+
+def encode_model_request(name: str) -> bytes:
+    body = name.encode()
+    if not 1 <= len(body) <= MAX_MODEL_NAME:
+        raise ValueError(f"a model's name has 1 to {MAX_MODEL_NAME} bytes, not {len(body)}")
+    return LENGTH.pack(len(body)) + body
+
+
+def read_model_request(read: Reader) -> str:
+    try:
+        return read_frame(read, MAX_MODEL_NAME, "model name").decode()
+    except UnicodeDecodeError:
+        raise PeerError("the model name is not UTF-8") from None
+
+
+def encode_manifest(body: bytes, offer: Offer) -> list[bytes | memoryview]:
+    """The frame of a JSON object with `offer` as its last key, in parts: `body` is not copied."""
+    tail = b',"slotwise":' + msgspec.json.encode(offer) + b"}"
+    return [LENGTH.pack(len(body) - 1 + len(tail)), memoryview(body)[:-1], tail]
+
+
+def decode_offer(manifest: bytes) -> Offer | None:
+    """The offer in a manifest; None from an upstream server."""
+    offer = decode_json(manifest, _Offered).slotwise
+    if offer and len(offer.rails) > MAX_RAILS:
+        raise PeerError(f"the manifest offers {len(offer.rails)} rails, over {MAX_RAILS}")
+    return offer
+
+
+def decode_json(data: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as fault:
+        raise PeerError(f"the manifest is not valid: {fault}") from None
+
+
+def _read_length(read: Reader, limit: int, what: str) -> int:
+    (length,) = LENGTH.unpack(read(LENGTH.size))
+    if not 1 <= length <= limit:
+        raise PeerError(f"the {what} is {length}, outside 1 to {limit}")
+    return length
+
+
+def _pack(layout: struct.Struct, *fields: int | bytes) -> bytes:
+    try:
+        return layout.pack(*fields)
+    except struct.error as fault:
+        raise ValueError(f"{fields} does not fit the wire format: {fault}") from None

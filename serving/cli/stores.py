@@ -1,0 +1,84 @@
+"""`slotwise pack` and `slotwise verify`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_MODEL_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def pack(
+    model: Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors.")],
+    store: Annotated[Path, typer.Argument(help="The folder to make; a store there is replaced.")],
+    revision: Annotated[str | None, typer.Option(help="The hub's branch, tag or commit.")] = None,
+) -> None:
+    """Make an expert store from a mixture-of-experts model."""
+    from slotwise import rdma
+
+    folder = _model_folder(model, revision)
+    with _progress("packing") as advance:
+        manifest = rdma.pack(folder, store, advance)
+    print(
+        f"packed {manifest.model} into {store}: {manifest.num_moe_layers} layers of "
+        f"{manifest.num_experts} experts, {manifest.dtype}, {manifest.record_stride} bytes a record"
+    )
+
+
+def verify(store: Annotated[Path, typer.Argument(help="An expert store.")]) -> None:
+    """Check every record of an expert store, and name the damaged ones."""
+    from slotwise.rdma.expert_manifest import DenseManifest
+    from slotwise.rdma.store import ExpertStore
+
+    opened = ExpertStore(store)
+    layers, damaged = opened.manifest.num_moe_layers, set()
+    with _progress("verifying") as advance:
+        for layer in range(layers):
+            for expert, fault in opened.damage(layer):
+                print(f"layer {layer}, expert {expert}: {fault}")
+                damaged.add((layer, expert))
+            advance((layer + 1) * opened.layer_bytes, layers * opened.layer_bytes)
+    records = layers * opened.manifest.num_experts
+    if damaged:
+        raise ValueError(f"{len(damaged)} of the {records} records in {store} are damaged")
+    if isinstance(opened.manifest, DenseManifest):
+        print(f"all {records} records match their checksums")
+    else:
+        print(f"all {records} records have the right headers; NVFP4 stores carry no checksums")
+
+
+def _model_folder(model: str, revision: str | None) -> Path:
+    path = Path(model).expanduser()
+    if path.exists() or model.startswith(("/", ".", "~")):
+        if revision:
+            raise ValueError(f"--revision is for a hub name, and {model} is a path")
+        return path
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=_MODEL_FILES))
+    except (OSError, ValueError) as fault:
+        reason = str(fault).strip().partition("\n")[0]
+        raise ValueError(f"{model!r} is no folder, and the hub did not give it: {reason}") from None
+
+
+@contextmanager
+def _progress(label: str) -> Iterator[Callable[[int, int], None]]:
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    console = Console(stderr=True)
+    bar = Progress(*Progress.get_default_columns(), DownloadColumn(True), console=console)
+    task = bar.add_task(label)
+
+    def advance(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()  # not before there is progress, so that an early error stands alone
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
