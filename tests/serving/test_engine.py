@@ -1,0 +1,223 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from slotwise.serving import Engine, attach
+from tests.serving.tiny import FAMILIES, VOCABULARY, alone, random_prompts, tiny_model
+
+PROMPTS = random_prompts(11, 1, 4, 23, 8)
+
+
+def assert_nothing_leaked(engine):
+    engine.clear_prefixes()
+    assert not engine.busy
+    assert (engine.cache.request_ids, engine.cache.free_pages) == ([], engine.cache.num_pages)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gets_its_stock_tokens(family, device):
+    model = tiny_model(family, device)
+    engine = Engine(model, num_pages=14, page_size=4, prefill_tokens=7, max_batch=4, burst=3)
+    assert engine.generate(PROMPTS, 16) == [alone(model, prompt, 16) for prompt in PROMPTS]
+    assert engine.stats.preemptions
+    assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_gives_each_request_the_tokens_it_gets_alone(seed, device):
+    """Requests join and are cancelled at random, with shared prefixes and too few pages."""
+    rng, model = random.Random(seed), tiny_model(("llama", "mistral")[seed % 2], device)
+    page_size = rng.choice([1, 3, 4, 16])
+    engine = Engine(
+        model,
+        num_pages=-(-rng.randint(44, 100) // page_size),
+        page_size=page_size,
+        prefill_tokens=rng.choice([1, 5, 64]),
+        max_batch=rng.choice([2, 5, 16]),
+        burst=rng.choice([1, 4, 8]),
+    )
+    solo = Engine(model, max_batch=1, share_prefixes=False, burst=1)
+    stems, submitted = random_prompts(20, 20, seed=seed), []
+    for tail in random_prompts(*(rng.randint(1, 8) for _ in range(14)), seed=seed + 100):
+        prompt = rng.choice(stems)[: rng.choice([0, 7, 20])] + tail
+        options = {
+            "max_new_tokens": rng.randint(1, 16),
+            "stop_tokens": rng.sample(range(VOCABULARY), 4),
+            "temperature": rng.choice([0, 0.7, 2]),
+            "top_p": rng.choice([1, 0.8]),
+            "seed": rng.getrandbits(63),
+        }
+        submitted.append((engine.submit(prompt, **options), solo.generate([prompt], **options)[0]))
+        for _ in range(rng.randrange(3)):
+            engine.step()
+        if rng.random() < 0.2:
+            engine.cancel(rng.choice(submitted)[0])
+    while engine.busy:
+        engine.step()
+    for request, expected in submitted:
+        cancelled = request.finish_reason == "cancelled"
+        assert request.output == (expected[: len(request.output)] if cancelled else expected)
+    assert_nothing_leaked(engine)
+
+
+def test_the_models_eos_ends_a_request_and_is_included(device):
+    model = tiny_model(device=device)
+    tokens = alone(model, PROMPTS[0], 12)
+    model.generation_config.eos_token_id = [tokens[5], VOCABULARY - 1]
+    engine = Engine(model, burst=8)
+    stopped, unstopped = (
+        engine.submit(PROMPTS[0], 12),
+        engine.submit(PROMPTS[0], 12, stop_tokens=[]),
+    )
+    assert list(engine.stream(stopped)) == alone(model, PROMPTS[0], 12) != tokens
+    assert list(engine.stream(unstopped)) == tokens
+    assert (stopped.finish_reason, unstopped.finish_reason) == ("stop", "length")
+
+
+def test_a_stream_is_lazy_and_ends_when_cancelled():
+    engine = Engine(tiny_model())
+    request = engine.submit(PROMPTS[0], 50)
+    stream = engine.stream(request)
+    assert [next(stream), next(stream)] == request.output
+    engine.cancel(request)
+    assert (list(stream), request.finish_reason) == ([], "cancelled")
+    assert_nothing_leaked(engine)
+
+
+def test_threads_may_stream_from_one_engine():
+    model = tiny_model()
+    expected, engine = [alone(model, prompt, 20) for prompt in PROMPTS], Engine(model)
+    with ThreadPoolExecutor(5) as threads:
+        results = threads.map(lambda p: list(engine.stream(engine.submit(p, 20))), PROMPTS)
+    assert list(results) == expected
+
+
+def test_decoding_goes_on_while_a_long_prompt_is_read_in_chunks():
+    model, widths = tiny_model(), []
+    engine = Engine(model, prefill_tokens=8)
+    short = engine.submit(PROMPTS[2], 20)
+    engine.step()
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, __: widths.append(ids[0].shape))
+    next(engine.stream(engine.submit(PROMPTS[3], 5)))
+    assert widths == [(1, 1 + 8), (1, 1 + 8), (1, 1 + 7)]
+    assert len(short.output) == 4
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once(device):
+    model, (stem,) = tiny_model(device=device), random_prompts(26)
+    prompts = [stem + tail for tail in random_prompts(3, 5, 4, seed=1)]
+    engine = Engine(model, page_size=4, prefill_tokens=10)
+    assert engine.generate(prompts, 5) == [alone(model, prompt, 5) for prompt in prompts]
+    assert engine.stats.prefix_hit_tokens == 2 * 24
+    assert engine.stats.prefill_tokens == sum(map(len, prompts)) - 2 * 24
+
+
+def test_namespaces_share_nothing():
+    engine = Engine(tiny_model(), page_size=4)
+    for namespace, hits in [("a", 0), ("b", 0), (None, 0), ("a", 20)]:
+        engine.generate([PROMPTS[3]], 2, namespace=namespace)
+        assert engine.stats.prefix_hit_tokens == hits
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([1] * 30, {"max_new_tokens": 4}, "need 9 pages, and the pool has 8"),
+        ([1], {"max_new_tokens": 10**9}, "maximum length of 256"),
+        ([], {}, "empty"),
+        ([1, VOCABULARY], {}, "token id"),
+        ([-1], {}, "token id"),
+        ([[1, 2]], {}, "flat list"),
+        ("text", {}, "tokenize"),
+        ([1], {"max_new_tokens": 0}, "max_new_tokens"),
+        ([1], {"temperature": float("nan")}, "temperature"),
+        ([1], {"top_p": 0}, "top_p"),
+        ([1], {"seed": -1}, "seed"),
+        ([1], {"stop_tokens": range(17)}, "at most 16"),
+    ],
+)
+def test_a_hopeless_request_is_refused_at_once_and_the_others_finish(prompt, options, message):
+    model = tiny_model()
+    engine = Engine(model, num_pages=8, page_size=4)
+    fills_the_pool = engine.submit(PROMPTS[3], 10)
+    with pytest.raises((ValueError, TypeError), match=message):
+        engine.submit(prompt, **{"max_new_tokens": 2} | options)
+    assert list(engine.stream(fills_the_pool)) == alone(model, PROMPTS[3], 10)
+
+
+def test_a_length_past_the_models_context_is_refused():
+    with pytest.raises(ValueError, match="max_seq_len must be from 1 to 256"):
+        Engine(tiny_model("gpt2"), max_seq_len=257)
+
+
+@pytest.mark.parametrize("failing_call", [1, 2, 5])
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_a_failure_in_the_model_loses_no_request(failing_call, error):
+    model = tiny_model()
+    expected = [alone(model, prompt, 12) for prompt in PROMPTS]
+    engine, calls = Engine(model, page_size=4, prefill_tokens=30, burst=4), []
+
+    def fail_once(*_):
+        calls.append(None)
+        if len(calls) == failing_call:
+            raise error
+
+    model.model.layers[1].register_forward_pre_hook(fail_once)
+    requests = [engine.submit(prompt, 12) for prompt in PROMPTS]
+    with pytest.raises(error):
+        list(engine.stream(requests[0]))
+    assert [list(engine.stream(request)) for request in requests] == expected
+    assert_nothing_leaked(engine)
+
+
+def test_an_attached_model_serves_an_engine_too():
+    model = tiny_model()
+    expected = alone(model, PROMPTS[0], 8)
+    attach(model)
+    assert Engine(model).generate(PROMPTS[:1], 8) == [expected] == [alone(model, PROMPTS[0], 8)]
+
+
+def test_fp8_halves_the_pool_and_stays_close(device):
+    model = tiny_model(device=device, initializer_range=0.1).bfloat16()
+    exact = Engine(model, memory="64KiB")
+    small = Engine(model, memory="64KiB", kv_dtype=torch.float8_e4m3fn, k_scale=0.1, v_scale=0.1)
+    assert small.cache.num_pages == 2 * exact.cache.num_pages
+    prompts = random_prompts(*[20] * 40)
+    pairs = zip(exact.generate(prompts, 2), small.generate(prompts, 2), strict=True)
+    assert sum(a == b for a, b in pairs) >= 28
+
+
+def test_streamed_experts_run_eagerly_and_count_only_decode_steps():
+    model, passes = tiny_model("mixtral"), []
+    model.register_forward_hook(lambda *_: passes.append(None))
+    model.streamed_experts = SimpleNamespace(
+        counters=lambda: SimpleNamespace(uses=4 * len(passes), reads=len(passes), demand_misses=0)
+    )
+    with pytest.warns(UserWarning, match="eagerly: streamed experts"):
+        engine = Engine(model, prefill_tokens=4)
+    engine.generate(PROMPTS[:1], 6)
+    assert (engine.stats.expert_uses, engine.stats.expert_reads) == (4 * 5, 5)
+
+
+def test_dynamic_rope_is_eager_and_unbatched_where_it_stretches(device):
+    def model():  # its RoPE keeps state between calls
+        rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+        return tiny_model(device=device, max_position_embeddings=24, rope_parameters=rope)
+
+    with pytest.warns(UserWarning, match="eagerly: dynamic RoPE"):
+        assert Engine(model()).cache.max_slots > 1
+    with pytest.warns(UserWarning, match="one request at a time|eagerly"):
+        engine = Engine(model(), max_seq_len=64)
+    assert engine.generate(PROMPTS, 25) == [alone(model(), prompt, 25) for prompt in PROMPTS]
+
+
+def test_longrope_recomputes_when_its_frequencies_switch(device):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    model = tiny_model("phi3", device, original_max_position_embeddings=16, rope_parameters=rope)
+    with pytest.warns(UserWarning, match="one request at a time|eagerly"):
+        engine = Engine(model, max_seq_len=64, burst=4)
+    expected = [alone(model, prompt, 14, use_cache=False) for prompt in PROMPTS]
+    assert engine.generate(PROMPTS, 14) == expected

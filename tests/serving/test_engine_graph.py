@@ -1,0 +1,91 @@
+"""The engine's decode step as a graph: real on a GPU, recorded and replayed on a CPU."""
+
+import pytest
+import torch
+
+from slotwise.serving import Engine
+from tests.kvcache.replay import Traffic, record_graphs
+from tests.serving.test_engine import assert_nothing_leaked
+from tests.serving.tiny import alone, random_prompts, tiny_model
+
+PROMPTS = random_prompts(3, 6, 5)
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    return record_graphs(monkeypatch)
+
+
+def count_forward_passes(model):
+    passes = []
+    model.register_forward_hook(lambda *_: passes.append(None))
+    return passes
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral"])
+def test_replays_cross_pages_an_eos_and_a_full_pool(family, device, recorder):
+    model = tiny_model(family, device)
+    eos = alone(model, PROMPTS[0], 4)[-1]
+    expected = [alone(model, PROMPTS[0], 12, eos_token_id=eos)]
+    expected += [alone(model, prompt, 12) for prompt in PROMPTS[1:]]
+    engine = Engine(model, num_pages=7, page_size=4, max_batch=4, burst=8, kernels="triton")
+    requests = [engine.submit(PROMPTS[0], 12, stop_tokens=[eos])]
+    requests += [engine.submit(prompt, 12) for prompt in PROMPTS[1:]]
+    engine.step()
+    passes = count_forward_passes(model)
+    engine.step()
+    assert len(passes) == 2, "eight steps ran the model's Python only to warm up and to record"
+    assert requests[0].finish_reason == "stop"
+    assert min(len(r.output) for r in requests[1:]) < 1 + 8, "a row stalled for want of a page"
+    assert [list(engine.stream(request)) for request in requests] == expected
+    assert engine.stats.preemptions
+    assert_nothing_leaked(engine)
+
+
+def test_sampling_inside_a_graph_draws_what_eager_steps_draw(device, recorder):
+    model = tiny_model(device=device)
+
+    def run(**settings):
+        engine = Engine(model, num_pages=16, page_size=4, max_batch=4, **settings)
+        requests = [
+            engine.submit(PROMPTS[0], 5, temperature=3, top_p=0.9, seed=1),
+            engine.submit(PROMPTS[1], 9, temperature=3, seed=2),
+            engine.submit(PROMPTS[2], 12),
+        ]
+        return [list(engine.stream(request)) for request in requests]
+
+    assert run(kernels="triton", burst=4) == run(kernels="torch", capture=False)
+
+
+def test_a_steady_step_has_no_upload_and_no_read_back(recorder):
+    """A burst's whole traffic is the one copy of its tokens, however many steps it has."""
+    engine = Engine(tiny_model(), num_pages=32, page_size=4, max_batch=4, burst=6, kernels="triton")
+    requests = [engine.submit(prompt, 30, temperature=1, top_p=0.9) for prompt in PROMPTS]
+    engine.step()
+    engine.step()
+    (step,) = recorder.recordings
+    assert (step["uploads"], step["read_backs"]) == (0, 0)
+    assert step["launches"] == 2 + 2 + 1  # bookkeeping, an append for each layer, retiring
+    with Traffic() as burst:
+        engine.step()
+    assert (burst.counts["uploads"], burst.counts["read_backs"]) == (0, 1)
+    assert [len(request.output) for request in requests] == [1 + 6 + 6] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
+@pytest.mark.parametrize("decode", ["auto", "device", "once", "each", "xqa"])
+def test_flashinfer_in_the_graph_picks_tokens_that_the_stock_model_ranks_first(decode, kv_dtype):
+    """In 16 bits near-ties may flip, so each token is scored by a stock fp32 pass instead."""
+    sizes = {"hidden_size": 256, "initializer_range": 0.05, "max_position_embeddings": 1024}
+    reference = tiny_model(device="cuda", **sizes).bfloat16().float()
+    model = tiny_model(device="cuda", **sizes).bfloat16()
+    prompts = random_prompts(1, 15, 16, 250, 700)
+    engine = Engine(model, num_pages=64, prefill_tokens=256, decode=decode, kv_dtype=kv_dtype)
+    for prompt, output in zip(prompts, engine.generate(prompts, 40), strict=True):
+        tokens = torch.tensor([prompt + output], device="cuda")
+        logits = reference(tokens[:, :-1]).logits[0, len(prompt) - 1 :]
+        shortfall = logits.amax(-1) - logits.gather(-1, tokens[0, len(prompt) :, None])[:, 0]
+        assert shortfall.max() < (0.5 if kv_dtype else 0.1)
+    assert "torch" not in engine.cache.attention_backends
+    assert_nothing_leaked(engine)
