@@ -1,0 +1,49 @@
+"""The `slotwise` command. Nothing here loads torch: each command imports what it needs."""
+
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import typer
+
+from slotwise.rdma import PeerError
+from slotwise.serving.cli import doctor, generate, servers, stores
+
+# Older typer takes this class from click, and newer typer from a private copy of click.
+UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(
+    help="A paged KV cache that lives on the GPU, and model weights streamed over RDMA.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(generate.generate)
+app.command()(stores.pack)
+app.command()(stores.verify)
+app.command()(servers.serve_experts)
+app.command()(servers.serve_weights)
+app.command()(doctor.doctor)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"slotwise: {message}\n"
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="slotwise", standalone_mode=False))
+    except UsageError as error:
+        _fail(error.format_message(), error.exit_code)
+    except (ValueError, OSError, PeerError) as error:
+        _fail(str(error))
+    except RuntimeError as error:
+        from torch import OutOfMemoryError
+
+        from slotwise.kvcache import KvCacheError
+
+        if not isinstance(error, KvCacheError | OutOfMemoryError):
+            raise
+        _fail(str(error))
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print("slotwise:", *message.split(), file=sys.stderr)
+    sys.exit(status)
