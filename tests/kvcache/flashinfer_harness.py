@@ -1,0 +1,110 @@
+"""Caches that FlashInfer accepts, and a small model that checks every row against fp64."""
+
+import itertools
+
+import pytest
+import torch
+
+from slotwise.kernels.gather import gather_torch
+from slotwise.kvcache import append_kv, transfer
+from slotwise.kvcache import cache as cache_module
+from tests.kvcache.reference import dense_attention, make_cache
+from tests.kvcache.replay import Traffic
+
+HEADS, KV_HEADS, HEAD_DIM = 6, 2, 64
+FP8 = torch.float8_e4m3fn
+DECODE_BACKENDS = ("device", "once", "each", "xqa")
+# A fall-back only warns, and would otherwise be tested or timed in a backend's place.
+NO_FALL_BACK = pytest.mark.filterwarnings("error:decoding with", "error:using torch attention")
+
+
+def flashinfer_cache(device, decode="auto", kernels=None, **changes):
+    """Its pages are shuffled, and NaN until written."""
+    torch.manual_seed(0)
+    sizes = {"num_kv_heads": KV_HEADS, "head_dim": HEAD_DIM, "num_pages": 640, "page_size": 16}
+    limits = {"max_seq_len": 8192, "dtype": torch.bfloat16, "decode": decode}
+    kernels = kernels or ("triton" if device == "cuda" else "torch")
+    cache = make_cache(device, kernels, **sizes | limits | changes)
+    # Checks read whole rows, which takes Triton's interpreter seconds.
+    cache._pool.kernels = cache._pool.kernels._replace(gather=gather_torch)
+    if decode == "xqa" and "kv_dtype" in changes:
+        cache._pool.tensor.view(torch.uint8).zero_()  # XQA loads fp8 pages whole
+    return cache
+
+
+def noise(cache, tokens, heads, spread=1.0):
+    values = torch.randn(tokens, heads, cache._pool.head_dim, device=cache.device)
+    return (spread * values).to(cache.dtype)
+
+
+def load(cache, lengths):
+    """Give the requests `{id: tokens}` random K and V, without attending."""
+    for request_id in lengths.keys() - cache.request_ids:
+        cache.acquire(request_id)
+    step = cache.step(lengths)
+    qo_indptr = torch.tensor([0, *itertools.accumulate(lengths.values())])
+    for layer, (k_scale, v_scale) in enumerate(cache._pool.scales):
+        k, v = (noise(cache, step.num_tokens, cache._pool.heads) for _ in "kv")
+        options = {"layout": cache._pool.layout, "k_scale": k_scale, "v_scale": v_scale}
+        pages = cache.layer_pages(layer)
+        append_kv(k, v, pages, step.metadata, qo_indptr, kernels="torch", **options)
+
+
+def assert_rows_close(out, expected, tolerance=0.02):
+    """Relative to each token's norm: a long row's output is too small for an absolute bound."""
+    error = (out.double() - expected.double()).flatten(1).norm(dim=1)
+    allowed = tolerance * expected.double().flatten(1).norm(dim=1)
+    assert (error <= allowed).all(), f"errors {error.tolist()} exceed {allowed.tolist()}"
+
+
+class Layers:
+    """One attention call a layer, on inputs that stay in place so that a graph can hold them."""
+
+    def __init__(self, cache, options=({}, {}), tokens=8, heads=HEADS, tolerance=0.02):
+        self.cache, self.options, self.tolerance = cache, options, tolerance
+        self.q = noise(cache, tokens, heads)
+        self.k = noise(cache, tokens, cache._pool.heads)
+        # A new token's value stands out, so that losing it shows even in a long row.
+        self.v = noise(cache, tokens, cache._pool.heads, spread=20)
+
+    def __call__(self, step):
+        inputs = [part[: step.num_tokens] for part in (self.q, self.k, self.v)]
+        return [step.attend(layer, *inputs, **each) for layer, each in enumerate(self.options)]
+
+    def check(self, outs, new_tokens):
+        """`new_tokens` is `{id: count}` in batch order, or ids, with None for an idle row."""
+        rows = new_tokens.items() if isinstance(new_tokens, dict) else [(i, 1) for i in new_tokens]
+        for layer, (out, options) in enumerate(zip(outs, self.options, strict=True)):
+            first = 0
+            for request_id, count in rows:
+                own = slice(first, first := first + count)
+                if request_id is None:
+                    assert not out[own].any()
+                else:
+                    k, v = self.cache.read(request_id, layer)
+                    expected = dense_attention(self.q[own], k, v, **options)
+                    assert_rows_close(out[own], expected, self.tolerance)
+            assert not out[first:].any()
+
+
+def capture_own_graph(device, monkeypatch, work):
+    """Capture `work` as a caller would, without `DecodeGraph`. It runs once on the way."""
+    if device == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = work()
+        graph.replay()
+        return graph.replay, result
+
+    with monkeypatch.context() as patch, Traffic() as traffic:
+        for module in transfer, cache_module:
+            patch.setattr(module, "capturing", lambda device: True)
+        result = work()
+    assert not traffic.counts["uploads"]
+    assert not traffic.counts["read_backs"]
+
+    def replay():
+        for launch in traffic.work:
+            launch()
+
+    return replay, result

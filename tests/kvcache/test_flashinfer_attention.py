@@ -1,0 +1,223 @@
+"""Every FlashInfer backend against fp64. With a GPU these run FlashInfer's real kernels."""
+
+import pytest
+import torch
+
+from slotwise.kvcache import FlashInferKvMetadata, paged_attention
+from tests.kvcache.flashinfer_harness import (
+    DECODE_BACKENDS,
+    FP8,
+    HEADS,
+    KV_HEADS,
+    NO_FALL_BACK,
+    Layers,
+    assert_rows_close,
+    flashinfer_cache,
+    load,
+    noise,
+)
+from tests.kvcache.flashinfer_stand_in import flashinfer
+from tests.kvcache.reference import dense_attention
+
+__all__ = ["flashinfer"]
+pytestmark = [pytest.mark.usefixtures("flashinfer"), NO_FALL_BACK]
+every_backend = pytest.mark.parametrize("decode", DECODE_BACKENDS)
+fa2_backends = pytest.mark.parametrize("decode", ["device", "once", "each"])
+
+UNLIKE_LAYERS = (
+    {},
+    {"scale": 0.05},
+    {"window": 40},
+    {"window": 200, "soft_cap": 1.5, "scale": 0.3},
+    {"window": 1},
+)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+@pytest.mark.parametrize("page_size", [1, 3, 16])
+def test_prefill_chunks_and_decode_mix_in_one_step(device, layout, page_size):
+    sizes = {"num_layers": len(UNLIKE_LAYERS), "page_size": page_size, "num_pages": 1024}
+    cache = flashinfer_cache(device, layout=layout, **sizes)
+    layers = Layers(cache, UNLIKE_LAYERS, tokens=80)
+    load(cache, {1: 600, 2: 33})
+    cache.acquire(3)
+    for new_tokens in {3: 50, 1: 20, 2: 1}, {1: 2}:
+        layers.check(layers(cache.step(new_tokens)), new_tokens)
+    assert cache.attention_backends == ["flashinfer-prefill"]
+
+
+@every_backend
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_decode_across_page_and_chunk_edges(device, decode, layout, kernels):
+    options = [each for each in UNLIKE_LAYERS if decode != "xqa" or "soft_cap" not in each]
+    cache = flashinfer_cache(device, decode, kernels, layout=layout, num_layers=len(options))
+    layers = Layers(cache, options)
+    load(cache, {1: 126, 2: 15, 3: 1023})
+    cache.acquire(4)
+    cache.set_decoding([3, 4, 1, 2], num_rows=5)
+    for _ in range(3):
+        layers.check(layers(cache.decode_step()), [3, 4, 1, 2, None])
+    assert cache.attention_backends == [f"flashinfer-{decode}"]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(12, 12), (9, 3), (7, 1), (24, 1), (71, 1)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_head_counts(device, heads, kv_heads, dtype):
+    cache = flashinfer_cache(device, num_layers=1, num_kv_heads=kv_heads, dtype=dtype)
+    layers = Layers(cache, [{}], heads=heads)
+    load(cache, {1: 700, 2: 5})
+    layers.check(layers(cache.step({1: 5, 2: 3})), {1: 5, 2: 3})
+    layers.check(layers(cache.decode_step()), [1, 2])
+    assert cache.attention_backends == ["flashinfer-device", "flashinfer-prefill"]
+
+
+@pytest.mark.parametrize("decode", ["device", "once"])
+def test_a_batch_that_fills_the_gpu_needs_no_schedule(device, decode):
+    rows = torch.cuda.get_device_properties(device).multi_processor_count + 1
+    cache = flashinfer_cache(device, decode, max_slots=rows)
+    layers = Layers(cache, [{}, {"window": 40}], tokens=rows)
+    load(cache, dict.fromkeys(range(rows - 1), 2))
+    cache.set_decoding(range(rows - 1), num_rows=rows)
+    layers(cache.decode_step())
+    load(cache, {0: 3000})
+    layers.check(layers(cache.decode_step()), [*range(rows - 1), None])
+    assert cache.attention_backends == ["flashinfer-unsplit"]
+
+
+@every_backend
+def test_drafts_are_verified_and_rolled_back(device, decode):
+    cache = flashinfer_cache(device, decode)
+    layers = Layers(cache, [{}, {"window": 40}])
+    load(cache, {1: 126, 2: 500})
+    step = cache.decode_step(tokens_per_row=4)
+    layers.check(layers(step), {1: 4, 2: 4})
+    step.rollback(torch.tensor([1, 3], device=device))
+    # The host now knows only bounds on the lengths.
+    layers.check(layers(cache.decode_step(tokens_per_row=4)), {1: 4, 2: 4})
+    assert [cache.slot(i).position for i in (1, 2)] == [131, 507]
+
+
+@every_backend
+def test_a_retired_row_gives_zeros(device, decode):
+    cache = flashinfer_cache(device, decode)
+    layers = Layers(cache)
+    load(cache, {1: 300, 2: 400})
+    cache.stop_when(1, tokens=[9])
+    step = cache.decode_step()
+    layers(step)
+    step.retire(torch.tensor([9, 9], device=device))
+    layers.check(layers(cache.decode_step()), [None, 2])
+
+
+@every_backend
+def test_queries_with_any_strides(device, decode):
+    cache = flashinfer_cache(device, decode)
+    layers = Layers(cache)
+    load(cache, {1: 20, 2: 200})
+    fused = noise(cache, 8, 3 * HEADS)
+    unaligned = fused.flatten()[1:][: 8 * HEADS * 64].view(8, HEADS, 64)
+    by_dimension = fused[:, :HEADS].mT.contiguous().mT
+    for layers.q in fused[:, HEADS : 2 * HEADS], unaligned, by_dimension:
+        layers.check(layers(cache.decode_step()), [1, 2])
+        layers.check(layers(cache.step({1: 3})), {1: 3})
+
+
+def test_plans_made_in_inference_mode_serve_outside_it(device):
+    cache = flashinfer_cache(device, kernels="torch")
+    layers = Layers(cache)
+    load(cache, {1: 200})
+    for inference in True, False:
+        with torch.inference_mode(inference):
+            layers.check(layers(cache.decode_step()), [1])
+            layers.check(layers(cache.step({1: 3})), {1: 3})
+
+
+def test_two_batches_of_an_own_pool_take_turns(device):
+    cache = flashinfer_cache(device)
+    pool = torch.stack([noise(cache, 40 * 16, KV_HEADS).unflatten(0, (40, 16)) for _ in "kv"], 1)
+    table = torch.randperm(40, device=device).view(2, 20)
+    q, qo_indptr = noise(cache, 5, HEADS), torch.tensor([0, 3, 5])
+    batches = [
+        (lengths, FlashInferKvMetadata.from_page_table(table, torch.tensor(lengths), 16))
+        for lengths in ([300, 17], [0, 320])
+    ]
+    for lengths, metadata in batches * 2:
+        out = paged_attention(q, pool, metadata, qo_indptr)
+        for row, own in enumerate((slice(0, 3), slice(3, 5))):
+            k, v = pool[table[row]].transpose(0, 1).flatten(1, 2)[:, : lengths[row]]
+            assert_rows_close(out[own], dense_attention(q[own], k, v) if len(k) else 0 * q[own])
+        assert any(hasattr(plan, "prepare") for plan in metadata._batch.plans.values())
+
+
+@fa2_backends
+def test_nan_in_the_last_pages_unused_end_stays_there(device, decode):
+    """https://github.com/flashinfer-ai/flashinfer/issues/941"""
+    cache = flashinfer_cache(device, decode, page_size=4)
+    layers = Layers(cache)
+    load(cache, {1: 12})
+    step = cache.decode_step()
+    layers.check(layers(step), [1])
+    assert step.metadata.paged_kv_indptr.tolist() == [0, 4]
+    assert step.metadata.paged_kv_last_page_len.tolist() == [1]
+    assert cache.layer_pages(0)[1][step.metadata.paged_kv_indices[3], 1:].isnan().all()
+
+
+@every_backend
+def test_steps_queued_behind_a_stalled_stream_keep_their_own_plans(device, decode):
+    """https://github.com/sgl-project/mini-sglang/pull/103
+
+    The stand-in's stream is always stalled, and it refuses a plan that would overwrite an upload.
+    """
+    cache = flashinfer_cache(device, decode)
+    layers = Layers(cache)
+    load(cache, {1: 1, 2: 500, 3: 500, 4: 1})
+
+    def run(first, second):
+        cache.set_decoding([first, second])
+        return layers(cache.decode_step())
+
+    run(1, 2), layers(cache.step({1: 1, 2: 1}))
+    load(cache, {5: 1, 6: 500, 7: 500, 8: 1})
+    if device == "cuda":
+        torch.cuda._sleep(200_000_000)
+    outs = run(1, 2), run(3, 4), layers(cache.step({5: 1, 6: 1})), layers(cache.step({7: 1, 8: 1}))
+    for out, ids in zip(outs, ([1, 2], [3, 4], [5, 6], [7, 8]), strict=True):
+        layers.check(out, ids)
+
+
+@fa2_backends
+def test_nan_just_outside_the_window_stays_there(device, decode):
+    """https://github.com/vllm-project/vllm/pull/53628"""
+    cache = flashinfer_cache(device, decode, num_layers=1, page_size=32)
+    layers = Layers(cache, [{"window": 4095}])
+    load(cache, {1: 4351})
+    step = cache.decode_step()
+    for pages in cache.layer_pages(0):
+        pages[step.metadata.paged_kv_indices[:8].long()] = torch.nan
+        pages[step.metadata.paged_kv_indices[8], 0] = torch.nan
+    (out,) = layers(step)
+    k, v = cache.read(1, 0)
+    assert k[256].isnan().all()
+    assert_rows_close(out, dense_attention(layers.q[:1], k[257:], v[257:]))
+
+
+@every_backend
+def test_fp8_scales_apply_on_every_path(device, decode):
+    """https://github.com/flashinfer-ai/flashinfer/issues/4979"""
+    scales = {"kv_dtype": FP8, "k_scale": [0.25, 2.0], "v_scale": [0.5, 4.0]}
+    cache = flashinfer_cache(device, decode, **scales)
+    layers = Layers(cache, tolerance=0.15 if decode == "xqa" else 0.02)
+    load(cache, {1: 300, 2: 7})
+    layers.check(layers(cache.step({1: 4, 2: 2})), {1: 4, 2: 2})
+    layers.check(layers(cache.decode_step()), [1, 2])
+
+    layers.v.fill_(1)
+    for request_id in 3, 4:
+        cache.acquire(request_id)
+    cache.set_decoding([4])
+    for take_step in lambda: cache.step({3: 1}), cache.decode_step:
+        step = take_step()
+        for out in layers(step):
+            assert_rows_close(out, torch.ones_like(out), layers.tolerance)
+        assert cache.layer_pages(0)[1].flatten(0, 1)[int(step.places[0])].float().eq(2).all()
+    assert cache.attention_backends == sorted([f"flashinfer-{decode}", "flashinfer-prefill"])

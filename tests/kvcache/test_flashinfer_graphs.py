@@ -1,0 +1,149 @@
+"""FlashInfer inside captured steps: real CUDA graphs on a GPU, recordings on the CPU."""
+
+import gc
+
+import pytest
+import torch
+
+from slotwise.kvcache import DecodeGraph, flashinfer_attention
+from tests.kvcache.flashinfer_harness import (
+    DECODE_BACKENDS,
+    NO_FALL_BACK,
+    Layers,
+    capture_own_graph,
+    flashinfer_cache,
+    load,
+)
+from tests.kvcache.flashinfer_stand_in import flashinfer
+from tests.kvcache.replay import record_graphs
+
+__all__ = ["flashinfer"]
+pytestmark = [pytest.mark.usefixtures("flashinfer"), NO_FALL_BACK]
+every_backend = pytest.mark.parametrize("decode", DECODE_BACKENDS)
+FULL_AND_WINDOWED = {}, {"window": 1024}
+
+
+@pytest.fixture(autouse=True)
+def _record(monkeypatch):
+    record_graphs(monkeypatch)
+
+
+@every_backend
+def test_a_replay_does_not_keep_the_schedule_of_its_capture(device, decode):
+    """https://github.com/NVIDIA/TensorRT-LLM/pull/18769"""
+    cache = flashinfer_cache(device, decode, "triton")
+    layers = Layers(cache, FULL_AND_WINDOWED)
+    graph = DecodeGraph(cache, layers)
+    load(cache, {1: 4095, 3: 9, 4: 2999})
+    cache.acquire(2)
+    for ids in [1, 2], [3, 4]:
+        cache.set_decoding(ids)
+        layers.check(graph.replay(), ids)
+    assert len(graph._captures) == 1
+    assert cache.attention_backends == [f"flashinfer-{decode}"]
+
+
+@every_backend
+def test_a_row_that_becomes_padding_reads_no_stale_page(device, decode):
+    """https://github.com/vllm-project/vllm/pull/35969"""
+    cache = flashinfer_cache(device, decode, "triton", page_size=16 if decode == "xqa" else 4)
+    layers = Layers(cache)
+    graph = DecodeGraph(cache, layers)
+    load(cache, {1: 3, 2: 2, 3: 1, 4: 9})
+    layers.check(graph.replay(), [1, 2, 3, 4])
+    cache.release(4)
+    cache.truncate(3, 0)
+    layers.check(graph.replay(), [1, 2, 3, None])
+    assert [cache.slot(i).position for i in (1, 2, 3)] == [5, 4, 1]
+
+
+@every_backend
+def test_few_requests_after_many_leave_no_stray_work_items(device, decode):
+    """https://github.com/flashinfer-ai/flashinfer/issues/4002"""
+    cache = flashinfer_cache(device, decode, "triton", max_slots=16, num_layers=1)
+    layers = Layers(cache, [{}], tokens=16)
+    load(cache, dict.fromkeys(range(16), 140))
+    graph = DecodeGraph(cache, layers)
+    layers.check(graph.replay(), range(16))
+    for num_rows in 16, 2:
+        cache.set_decoding([5, 9], num_rows)
+        layers.check(graph.replay(), [5, 9])
+
+
+def test_a_row_never_outgrows_its_plan_between_replays(device):
+    cache = flashinfer_cache(device, "once", "triton", num_layers=1)
+    layers = Layers(cache, [{}], tokens=16)
+    load(cache, {1: 40})
+    graph = DecodeGraph(cache, layers, tokens_per_row=8)
+    for _ in range(14):  # through the first chunk's end at 128
+        layers.check(graph.replay(), {1: 8})
+    assert len(graph._captures) == 1
+
+
+@every_backend
+def test_a_callers_own_graph_holds_for_any_length(device, decode, monkeypatch):
+    monkeypatch.setattr(flashinfer_attention, "MAX_IDLE_PLANS", 4)
+    cache = flashinfer_cache(device, decode, "triton")
+    layers = Layers(cache, FULL_AND_WINDOWED)
+    load(cache, {1: 5, 2: 100})
+    layers(cache.decode_step())
+    replay, outs = capture_own_graph(device, monkeypatch, lambda: layers(cache.decode_step()))
+    layers.check(outs, [1, 2])
+
+    backend = cache._pool.attention._flashinfer
+    captured = set(backend._in_callers_graphs.values())
+    for num_rows in 3, 4, 5:  # push the graph's plans out of the recent ones
+        cache.set_decoding([1, 2], num_rows)
+        layers(cache.decode_step())
+    assert len(captured) == 2
+    assert len(backend._recent) <= 4
+
+    load(cache, {1: 5000})
+    cache.set_decoding([1, 2])
+    replay()
+    layers.check(outs, [1, 2])
+    layers.check(layers(cache.decode_step()), [1, 2])
+
+
+def test_a_graph_keeps_plans_that_the_cache_has_let_go(device, monkeypatch):
+    monkeypatch.setattr(flashinfer_attention, "MAX_IDLE_PLANS", 1)
+    cache = flashinfer_cache(device, "once", "triton")
+    layers = Layers(cache, FULL_AND_WINDOWED)
+    load(cache, {1: 520, 2: 5})
+    graph = DecodeGraph(cache, layers)
+    graph.replay()
+    layers(cache.step({1: 1}))
+    gc.collect()
+    load(cache, {2: 900})
+    layers.check(graph.replay(), [1, 2])
+    assert len(graph._captures) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_what_cannot_be_captured_is_refused(device, monkeypatch):
+    cache = flashinfer_cache(device, kernels="triton")
+    layers = Layers(cache)
+    load(cache, {1: 5})
+    step = cache.decode_step()
+    layers(step)
+    with pytest.raises(RuntimeError, match="only together with its `decode_step`"):
+        capture_own_graph(device, monkeypatch, lambda: layers(step))
+    cache.set_decoding([1], num_rows=2)
+    cache.decode_step()
+    with pytest.raises(RuntimeError, match="run one step of the same size"):
+        capture_own_graph(device, monkeypatch, lambda: layers(cache.decode_step()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decode", ["device", "once", "xqa"])
+def test_a_steady_step_never_waits_for_the_gpu(decode):
+    cache = flashinfer_cache("cuda", decode)
+    layers = Layers(cache, FULL_AND_WINDOWED)
+    load(cache, {1: 5, 2: 3000})
+    layers(cache.decode_step())
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outs = layers(cache.decode_step())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    layers.check(outs, [1, 2])
