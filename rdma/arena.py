@@ -1,0 +1,118 @@
+"""The expert cache's memory: slots that reads fill directly, or by way of pinned memory.
+
+A read goes `reserve`, then `publish` or `discard`. Compute on a slot goes inside `using`.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Protocol
+
+import torch
+
+from slotwise.rdma.expert_client import ExpertClient
+from slotwise.rdma.memory import own_pages
+from slotwise.rdma.region import Region
+
+STAGING_BYTES = 1 << 30
+
+
+class Arena(Protocol):
+    records: torch.Tensor  # uint8 [slots, record_stride]
+    region: Region  # where reads land; its length bounds the reads in flight
+
+    def reserve(self, slot: int) -> int:
+        """The place in `region` to which the record for `slot` may now be read."""
+
+    def publish(self, slot: int) -> None:
+        """The read has landed."""
+
+    def discard(self, slot: int) -> None:
+        """The read has ended without a record."""
+
+    def using(self, slot: int) -> AbstractContextManager[None]: ...
+
+
+def make_arena(client: ExpertClient, slots: int, device: torch.device) -> Arena:
+    # Outside inference mode, an inference tensor could not be filled.
+    with torch.inference_mode(False):
+        if device.type == "cpu":
+            return HostArena(client, slots)
+        if device.type == "cuda":
+            return CudaArena(client, slots, device)
+    raise ValueError(f"experts are streamed to a cpu or cuda device, not to {device}")
+
+
+class HostArena:
+    """The slots are the registered memory, so a record is never copied."""
+
+    def __init__(self, client: ExpertClient, slots: int) -> None:
+        size = slots * client.record_stride
+        flat = torch.frombuffer(own_pages(size), dtype=torch.uint8, count=size)
+        self.records = flat.view(slots, -1)
+        self.region = client.register(self.records)
+
+    def reserve(self, slot: int) -> int:
+        return slot
+
+    def publish(self, slot: int) -> None:
+        pass
+
+    def discard(self, slot: int) -> None:
+        pass
+
+    def using(self, slot: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class CudaArena:
+    """Reads land in pinned staging, and a side stream copies them to the device.
+
+    Each copy into a slot and each use of it waits, on the device, for the one before. The host
+    waits only to reuse a place in staging whose copy has not run yet.
+    """
+
+    def __init__(self, client: ExpertClient, slots: int, device: torch.device) -> None:
+        stride = client.record_stride
+        places = min(slots, max(2, STAGING_BYTES // stride))
+        self.records = torch.empty(slots, stride, dtype=torch.uint8, device=device)
+        self._staging = torch.empty(places, stride, dtype=torch.uint8, pin_memory=True)
+        self.region = client.register(self._staging)
+        self._copies = torch.cuda.Stream(device)
+        # The allocator orders its memory on the current stream only, both before and after us.
+        self._copies.wait_stream(torch.cuda.current_stream(device))
+        self.records.record_stream(self._copies)
+        self._last_access: dict[int, torch.cuda.Event] = {}
+        self._place_of: dict[int, int] = {}
+        self._vacant: deque[tuple[int, torch.cuda.Event | None]] = deque(
+            (place, None) for place in range(places)
+        )
+
+    def reserve(self, slot: int) -> int:
+        place, copied = self._vacant[0]
+        if copied is not None:
+            copied.synchronize()
+        self._vacant.popleft()
+        self._place_of[slot] = place
+        return place
+
+    def publish(self, slot: int) -> None:
+        place = self._place_of.pop(slot)
+        with self._in_turn(slot, self._copies), torch.cuda.stream(self._copies):
+            self.records[slot].copy_(self._staging[place], non_blocking=True)
+        self._vacant.append((place, self._last_access[slot]))
+
+    def discard(self, slot: int) -> None:
+        self._vacant.appendleft((self._place_of.pop(slot), None))
+
+    def using(self, slot: int) -> AbstractContextManager[None]:
+        return self._in_turn(slot, torch.cuda.current_stream(self.records.device))
+
+    @contextmanager
+    def _in_turn(self, slot: int, stream: torch.cuda.Stream) -> Iterator[None]:
+        if slot in self._last_access:
+            stream.wait_event(self._last_access[slot])
+        try:
+            yield
+        finally:
+            self._last_access[slot] = stream.record_event()
