@@ -3,6 +3,7 @@
 import logging
 import math
 import ssl
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from slotwise.rdma.devices import Device, RailSpec, open_devices, parse_rails
 from slotwise.rdma.errors import NoVerbs, PeerError
 from slotwise.rdma.link import Link, Read
 from slotwise.rdma.memory import Memory
-from slotwise.rdma.pump import Pump, Settle
+from slotwise.rdma.pump import Pump
 from slotwise.rdma.rail_pairing import pair_rails
 from slotwise.rdma.verbs_link import VerbsLink
 
@@ -48,18 +49,18 @@ class Client(ABC, Generic[Manifest]):
         self._tls = tls
         self._named_rails: list[RailSpec] = parse_rails(rails)
         self._devices: list[Device] = []
+        self._devices_lock = threading.Lock()  # pyverbs crashes on a device that is closed
         self._rails: list[Device | None] = []
         self._served: tuple[Manifest, str | None] | None = None
         try:
             link = self._first_link(timeout, may_fall_back=transport == "auto")
         except PeerError as fault:
             raise PeerError(f"{address}: {fault}") from None
-        self._pump = Pump(link, self._connect, timeout, self.address)
+        self._pump = Pump(link, self._connect, self._close_devices, timeout, self.address)
 
     def close(self) -> None:
         """Fail unfinished reads and release the connection. Buffers keep their bytes."""
         self._pump.close()
-        self._close_devices()
 
     def __enter__(self) -> Self:
         return self
@@ -113,18 +114,18 @@ class Client(ABC, Generic[Manifest]):
             raise
 
     def _register(self, buffer: object) -> Memory:
-        self._pump.check_running()
-        return Memory(buffer, [device for device in self._rails if device])
+        with self._devices_lock:
+            self._pump.check_running()
+            return Memory(buffer, [device for device in self._rails if device])
 
     def _read_once(
         self,
         buffer: object,
         reads: Callable[[Memory], Iterable[Read]],
-        settle: Settle = lambda landed: None,
     ) -> None:
         """Fill a buffer that is registered for this transfer only."""
         memory = self._register(buffer)
-        transfer = self._pump.submit(reads(memory), settle)
+        transfer = self._pump.submit(reads(memory))
         try:
             transfer.wait()
         finally:
@@ -134,6 +135,7 @@ class Client(ABC, Generic[Manifest]):
             memory.close()
 
     def _close_devices(self) -> None:
-        self._rails = []
-        while self._devices:
-            self._devices.pop().close()
+        with self._devices_lock:
+            self._rails = []
+            while self._devices:
+                self._devices.pop().close()

@@ -1,11 +1,12 @@
 """RDMA devices: finding them, choosing a GID and an MTU, and registering memory."""
 
+import ctypes
 import errno
 import mmap
 import os
 import re
 import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from ipaddress import IPv6Address
 from typing import Any, NamedTuple, Self
@@ -15,7 +16,9 @@ from slotwise.rdma.errors import NoVerbs
 
 # Fixed by the verbs ABI; pyverbs moved its names for them between releases.
 LOCAL_WRITE, REMOTE_READ = 1, 4
-_PORT_ACTIVE, _ETHERNET, _SYSFS_ROCE_V2, _FORK_ENABLED = 4, 2, 1, 1
+_PORT_ACTIVE, _ETHERNET, _ROCE_V2, _FORK_ENABLED = 4, 2, 2, 1
+_MAX_GIDS = 1024
+_POPULATE_READ, _POPULATE_WRITE = 22, 23  # advice that Python's mmap module has no name for
 
 MTUS = (256, 512, 1024, 2048, 4096)  # verbs numbers them from 1
 _RAIL = re.compile(
@@ -86,7 +89,7 @@ class Device:
                 if state.link_layer != _ETHERNET:
                     reason = "is native InfiniBand, and the protocol carries RoCE addresses only"
                     continue
-                if gids := dict(self._gids(number, state.gid_tbl_len)):
+                if gids := self._gids(number):
                     index = min(gids, key=lambda index: _gid_rank(gids[index]))
                     mtu = min(MTUS[state.active_mtu - 1], spec.mtu or MTUS[-1])
                     return Port(number, index, gids[index], mtu, state.max_msg_sz)
@@ -107,11 +110,12 @@ class Device:
                 "fork protection is on, so a registered buffer must start and end on a page "
                 "boundary, as mmap.mmap(-1, size) does; a child would lose its neighbours"
             )
-        pinned = _pinned_bytes()
+        pinned, limit = _pinned_bytes(), resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        if limit == resource.RLIM_INFINITY or needed <= limit:
+            _fault_in(address, length, _POPULATE_WRITE if access & LOCAL_WRITE else _POPULATE_READ)
         try:
             return self._verbs.MR(self.domain, length, access, address=address)
         except self._verbs.Error as fault:
-            limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
             short = getattr(fault, "error_code", None) in (errno.ENOMEM, errno.EPERM)
             if short and limit != resource.RLIM_INFINITY:
                 raise OSError(_memlock_advice(needed, pinned, limit)) from None
@@ -120,20 +124,15 @@ class Device:
     def close(self) -> None:
         self.context.close()  # and with it the domain and every region
 
-    def _gids(self, port: int, count: int) -> Iterator[tuple[int, IPv6Address]]:
-        for index in range(count):
-            if self._spec.gid not in (None, index):
-                continue
-            try:
-                gid = IPv6Address(self.context.query_gid(port, index).gid)
-                usable = int(gid) and (
-                    index == self._spec.gid
-                    or self.context.query_gid_type(port, index) == _SYSFS_ROCE_V2
-                )
-            except self._verbs.Error:  # some drivers answer so for an empty entry
-                continue
-            if usable:
-                yield index, gid
+    def _gids(self, port: int) -> dict[int, IPv6Address]:
+        """The GID that the user named, or else those of RoCE v2, by index."""
+        named = self._spec.gid
+        return {
+            entry.gid_index: IPv6Address(entry.gid_str())
+            for entry in self.context.query_gid_table(_MAX_GIDS)
+            if entry.port_num == port
+            and (entry.gid_type == _ROCE_V2 if named is None else entry.gid_index == named)
+        }
 
     def _hides_pages(self) -> bool:
         """Whether libibverbs keeps whole registered pages from a forked child."""
@@ -175,13 +174,21 @@ def _gid_rank(gid: IPv6Address) -> tuple[bool, bool]:
     return (gid.ipv4_mapped or gid).is_link_local, gid.ipv4_mapped is None
 
 
+def _fault_in(address: int, length: int, advice: int) -> None:
+    """Do the slow part of pinning through ctypes, which lets go of the GIL. Failing is harmless."""
+    lead = address % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(address - lead), ctypes.c_size_t(length + lead), advice
+    )
+
+
 def _pinned_bytes() -> int:
     with open("/proc/self/status") as status:
         return sum(int(line.split()[1]) << 10 for line in status if line.startswith("VmPin:"))
 
 
 def _memlock_advice(needed: int, pinned: int, limit: int) -> str:
-    kib = (needed + pinned >> 10) + 4096  # queues and rounding to pages count too
+    kib = ((needed + pinned) >> 10) + 4096  # queues and rounding to pages count too
     return (
         f"cannot pin {needed} bytes for RDMA under a memlock limit of {limit} bytes: "
         f"run `ulimit -l {kib}` or `ulimit -l unlimited` first"

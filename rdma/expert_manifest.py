@@ -41,9 +41,11 @@ class DenseManifest(msgspec.Struct, frozen=True, dict=True, kw_only=True):
     checksums: list[list[U32]]
 
     def __post_init__(self) -> None:
-        _check_geometry(self)
+        _check_stride(self.layout)
         if self.record_stride != self.layout.stride:
             raise ValueError(f"record_stride is {self.record_stride}, not {self.layout.stride}")
+        if len(self.moe_layer_to_model_layer) != self.num_moe_layers:
+            raise ValueError("moe_layer_to_model_layer must have one entry for each MoE layer")
         if [len(row) for row in self.checksums] != [self.num_experts] * self.num_moe_layers:
             raise ValueError("checksums must have one entry for each layer and expert")
 
@@ -78,7 +80,7 @@ class Nvfp4Manifest(msgspec.Struct, frozen=True, dict=True):
     def __post_init__(self) -> None:
         if self.sub_align.bit_count() != 1:
             raise ValueError(f"sub_align is {self.sub_align}, not a power of two")
-        _check_geometry(self)
+        _check_stride(self.layout)
 
     @cached_property
     def layout(self) -> RecordLayout:
@@ -117,8 +119,6 @@ def dense_header(layer: int, expert: int, inter: int, hidden: int, checksum: int
     return records.DENSE_HEADER.pack(records.DENSE_MAGIC, 1, layer, expert, inter, hidden, checksum)
 
 
-def _check_geometry(manifest: ExpertManifest) -> None:
-    if (stride := manifest.layout.stride) > MAX_RECORD_BYTES:
+def _check_stride(layout: RecordLayout) -> None:
+    if (stride := layout.stride) > MAX_RECORD_BYTES:
         raise ValueError(f"a record of {stride} bytes is over the limit of {MAX_RECORD_BYTES}")
-    if len(manifest.moe_layer_to_model_layer) != manifest.num_moe_layers:
-        raise ValueError("moe_layer_to_model_layer must have one entry for each MoE layer")

@@ -61,17 +61,24 @@ class Transfer:
 
 
 class Pump:
-    """Only its thread touches the link. All other state is guarded by one lock.
+    """Only its thread touches the link, and calls `release` after the last is closed.
 
-    A transfer fails when `timeout` seconds have passed since it was submitted and also since the
-    last read landed, so a long queue on a working link never times out.
+    All other state is guarded by one lock. A transfer fails when `timeout` seconds have passed
+    since it was submitted and also since the last read landed, so a long queue on a working link
+    never times out.
     """
 
     def __init__(
-        self, link: Link, reconnect: Callable[[Deadline], Link], timeout: float, peer: str
+        self,
+        link: Link,
+        reconnect: Callable[[Deadline], Link],
+        release: Callable[[], None],
+        timeout: float,
+        peer: str,
     ) -> None:
         self._link: Link | None = link
         self._reconnect = reconnect
+        self._release = release
         self._timeout = timeout
         self._peer = peer
         self._lock = threading.RLock()
@@ -97,7 +104,9 @@ class Pump:
         if not self._thread.is_alive():
             raise PeerError(f"{self._peer}: a client cannot be used after a fork")
 
-    def submit(self, reads: Iterable[Read], settle: Settle, prefetch: bool = False) -> Transfer:
+    def submit(
+        self, reads: Iterable[Read], settle: Settle = lambda landed: None, prefetch: bool = False
+    ) -> Transfer:
         transfer = Transfer(self, reads, settle, prefetch)
         with self._lock:
             self.check_running()
@@ -130,6 +139,8 @@ class Pump:
             return unsent
 
     def close(self) -> None:
+        if not self._thread.is_alive():  # closed already, or the parent's after a fork
+            return
         with self._lock:
             self._closing.set()
             self._connecting.expire()
@@ -151,6 +162,7 @@ class Pump:
             if self._time_left() <= 0:
                 self._expire()
         self._abandon("the client is closed")
+        self._release()
 
     def _await_work(self) -> bool:
         if not self._open:

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import Any
 
@@ -91,14 +92,14 @@ class QueuePair:
 
     def close(self) -> None:
         """Fail, drain and destroy the queue pair, after which no read of it can land."""
-        try:
+        # A device too broken to drain, or to destroy anything, writes nothing either.
+        with suppress(self._verbs.Error, NoVerbs):
             if self._outstanding:
                 self._qp.modify(self._verbs.QPAttr(qp_state=_STATE_ERROR), _MASK_STATE)
                 give_up = time.monotonic() + _DRAIN_SECONDS
                 while self._outstanding and time.monotonic() < give_up:
                     if not self.poll():
                         time.sleep(0.001)
-        except (self._verbs.Error, NoVerbs):
-            pass  # a broken device cannot be drained; destroying stops its writes all the same
-        self._qp.close()
-        self._cq.close()
+        with suppress(self._verbs.Error):
+            self._qp.close()
+            self._cq.close()

@@ -1,8 +1,8 @@
 """The server's half of the verbs handshake. After it, the adapter does all the work."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from slotwise.rdma import wire
 from slotwise.rdma.channel import Channel
@@ -31,7 +31,7 @@ def serve_verbs(
     if count > len(devices):
         raise PeerError(f"it asked for {count} rails, and this server has {len(devices)}")
     with ExitStack() as opened:
-        pairs = [_open(device, opened, may_skip=with_mtu) for device in devices[:count]]
+        pairs = [_open(device, opened, with_mtu) for device in devices[:count]]
         ours = [pair.params if pair else ABSENT for pair in pairs]
         channel.send(
             wire.encode_rails(
@@ -47,7 +47,8 @@ def serve_verbs(
             mtus = [mtu for (mtu,) in wire.LENGTH.iter_unpack(channel.read(4 * count))]
         for pair, client, mtu in zip(pairs, clients, mtus, strict=True):
             if pair and client != ABSENT:
-                pair.connect(client, mtu, readable=True)
+                with _rail_may_fail(with_mtu):
+                    pair.connect(client, mtu, readable=True)
         channel.send(wire.OK)
         channel.end_handshake()
         discarded = memoryview(bytearray(256))
@@ -55,13 +56,20 @@ def serve_verbs(
             channel.receive(discarded)
 
 
-def _open(device: Device, opened: ExitStack, may_skip: bool) -> QueuePair | None:
-    try:
+def _open(device: Device, opened: ExitStack, optional: bool) -> QueuePair | None:
+    with _rail_may_fail(optional):
         pair = QueuePair(device, depth=1)
+        opened.callback(pair.close)
+        return pair
+    return None
+
+
+@contextmanager
+def _rail_may_fail(optional: bool) -> Iterator[None]:
+    """Our own clients go on with the rails that work; an upstream client needs them all."""
+    try:
+        yield
     except NoVerbs as fault:
-        if not may_skip:  # an upstream client knows nothing of absent rails
+        if not optional:
             raise
         log.warning("%s; going on without that rail", fault)
-        return None
-    opened.callback(pair.close)
-    return pair

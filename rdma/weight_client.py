@@ -55,8 +55,7 @@ class WeightClient(Client[WeightManifest]):
         The tensors of one call lie in one allocation, which is freed with the last of them.
         """
         wanted = self._select(select)
-        plan = plan_load(wanted)
-        return _open_tensors(wanted, plan, self._transfer(plan))
+        return _open_tensors(wanted, *self._transfer(wanted))
 
     def _select(self, select: Selection) -> list[TensorInfo]:
         if select is None:
@@ -69,7 +68,8 @@ class WeightClient(Client[WeightManifest]):
         except KeyError as missing:
             raise NotServed(f"{self.name!r} at {self.address} has no tensor {missing}") from None
 
-    def _transfer(self, plan: LoadPlan) -> memoryview:
+    def _transfer(self, wanted: list[TensorInfo]) -> tuple[LoadPlan, memoryview]:
+        plan = plan_load(wanted)
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if plan.size > installed:
             raise PeerError(
@@ -78,7 +78,7 @@ class WeightClient(Client[WeightManifest]):
             )
         pages = memoryview(own_pages(max(plan.size, 1)))
         self._read_once(pages, plan.reads)
-        return pages
+        return plan, pages
 
     def _greet(self, channel: Channel) -> tuple[WeightManifest, wire.Offer | None]:
         try:

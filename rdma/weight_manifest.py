@@ -28,7 +28,8 @@ class TensorInfo(msgspec.Struct, frozen=True, gc=False):
         """Why these bytes cannot be this tensor, if they cannot."""
         if self.dtype not in DTYPES:
             return f"tensor {self.name!r} has the unknown dtype {self.dtype!r}"
-        if math.prod(self.shape) * DTYPES[self.dtype].bits != self.len * 8:
+        strides_overflow = not self.len and math.prod(filter(None, self.shape)) >= 1 << 60
+        if math.prod(self.shape) * DTYPES[self.dtype].bits != self.len * 8 or strides_overflow:
             return f"tensor {self.name!r} is {self.dtype} {list(self.shape)} in {self.len} bytes"
         return None
 

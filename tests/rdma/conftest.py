@@ -1,0 +1,68 @@
+from contextlib import ExitStack
+
+import pytest
+
+from slotwise.rdma import ExpertClient, ExpertServer, WeightClient, WeightServer
+from tests.rdma import hosts, samples
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("verbs"):
+        hosts.need_verbs()
+
+
+@pytest.fixture(params=["tcp", pytest.param("verbs", marks=pytest.mark.verbs)])
+def transport(request):
+    return request.param
+
+
+class Peers(ExitStack):
+    """Starts servers and clients on one transport, and closes them after the test."""
+
+    def __init__(self, transport):
+        super().__init__()
+        self.transport = transport
+        self._serving, self._reading = hosts.two_rails() if transport == "verbs" else (None, ())
+
+    def expert_server(self, store, listen="127.0.0.1:0", **options):
+        return self.enter_context(ExpertServer(store, listen, rails=self._serving, **options))
+
+    def weight_server(self, folders, listen="127.0.0.1:0", **options):
+        return self.enter_context(WeightServer(folders, listen, rails=self._serving, **options))
+
+    def experts(self, server, **options):
+        options = {"transport": self.transport, "rails": self._reading} | options
+        return self.enter_context(ExpertClient(server.address, **options))
+
+    def weights(self, server, name, **options):
+        options = {"transport": self.transport, "rails": self._reading} | options
+        return self.enter_context(WeightClient(server.address, name, **options))
+
+
+@pytest.fixture
+def peers(transport):
+    with Peers(transport) as peers:
+        yield peers
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """2 layers of 4 experts, 8 KiB a record. Tests must not change it."""
+    return samples.make_store(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def records(store):
+    return samples.stored_records(store)
+
+
+@pytest.fixture(scope="session")
+def big_store(tmp_path_factory):
+    """1 layer of 4 experts, 4.5 MiB a record: more than one READ each."""
+    folder = tmp_path_factory.mktemp("big")
+    return samples.make_store(folder, layers=1, inter=768, hidden=1024)
+
+
+@pytest.fixture(scope="session")
+def big_records(big_store):
+    return samples.stored_records(big_store)

@@ -1,0 +1,194 @@
+"""A stand-in for pyverbs, for hardware that Soft-RoCE cannot be: odd GID tables, small limits,
+and reads that hang in the fabric until they are let go.
+
+Like an adapter, it refuses a READ outside its regions or between ends of different MTUs.
+"""
+
+import ctypes
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from ipaddress import IPv6Address
+from types import SimpleNamespace as Namespace
+
+ROCE_V1, ROCE_V2 = 1, 2
+FLUSHED, ACCESS_ERROR, SILENT = 5, 10, 12
+
+
+class Error(Exception):
+    def __init__(self, message, error_code=-1):
+        super().__init__(message)
+        self.error_code = error_code
+
+
+@dataclass
+class Adapter:
+    gids: list = field(default_factory=lambda: [("::ffff:10.0.0.1", ROCE_V2)])
+    mtu: int = 4096
+    max_mr_size: int = 1 << 40
+    max_msg_sz: int = 1 << 30
+    up: bool = True
+    ethernet: bool = True
+    pin_errno: int = 0
+    reads: list = field(default_factory=list)  # the length of each READ that it carried
+
+
+class Fabric:
+    """Has the attributes of `pyverbs_api.load()`."""
+
+    Error = Error
+    QPCap = QPInitAttr = QPAttr = GlobalRoute = AHAttr = Namespace
+    GID = str
+
+    def __init__(self, adapters):
+        self.adapters = adapters
+        self.holding = False
+        self.fork_protection = 0
+        self.pairs, self.regions = {}, {}
+        self.numbers = itertools.count(1)
+
+    def get_device_list(self):
+        return [Namespace(name=name.encode()) for name in self.adapters]
+
+    def is_fork_initialized(self):
+        return self.fork_protection
+
+    def Context(self, name):
+        return Context(self, self.adapters[name])
+
+    def PD(self, context):
+        return context
+
+    def MR(self, context, length, access, address):
+        if context.adapter.pin_errno:
+            raise Error("Failed to register a MR", context.adapter.pin_errno)
+        key = next(self.numbers)
+        self.regions[key] = Namespace(context=context, start=address, end=address + length)
+        return Namespace(lkey=key, rkey=key, close=lambda: self.regions.pop(key, None))
+
+    def CQ(self, context, depth):
+        return CompletionQueue()
+
+    def QP(self, context, setup):
+        pair = QueuePair(self, context, setup)
+        self.pairs[pair.qp_num] = pair
+        return pair
+
+    def SGE(self, address, length, lkey):
+        return Namespace(address=address, length=length, lkey=lkey, close=lambda: None)
+
+    def SendWR(self, wr_id, opcode, count, immediate, entries):
+        request = entries[0]
+        request.set_wr_rdma = lambda rkey, source: vars(request).update(rkey=rkey, source=source)
+        return request
+
+    def let_go(self):
+        self.holding = False
+        for pair in list(self.pairs.values()):
+            pair.deliver()
+
+
+class Context:
+    def __init__(self, fabric, adapter):
+        self.fabric, self.adapter = fabric, adapter
+
+    def query_device(self):
+        return Namespace(
+            phys_port_cnt=1,
+            max_mr_size=self.adapter.max_mr_size,
+            max_qp_rd_atom=16,
+            max_qp_init_rd_atom=16,
+        )
+
+    def query_port(self, number):
+        return Namespace(
+            state=4 if self.adapter.up else 1,
+            link_layer=2 if self.adapter.ethernet else 1,
+            active_mtu=self.adapter.mtu.bit_length() - 8,
+            max_msg_sz=self.adapter.max_msg_sz,
+        )
+
+    def query_gid_table(self, most):
+        entries = [
+            (index, IPv6Address(gid), kind) for index, (gid, kind) in enumerate(self.adapter.gids)
+        ]
+        return [
+            Namespace(
+                port_num=1, gid_index=index, gid_type=kind, gid_str=partial(gid.packed.hex, ":", 2)
+            )
+            for index, gid, kind in entries
+            if int(gid)
+        ]
+
+    def close(self):
+        for key, region in list(self.fabric.regions.items()):
+            if region.context is self:
+                del self.fabric.regions[key]
+
+
+class CompletionQueue:
+    def __init__(self):
+        self.statuses = deque()
+
+    def poll(self, most):
+        count = min(most, len(self.statuses))
+        return count, [Namespace(status=self.statuses.popleft()) for _ in range(count)]
+
+    def close(self):
+        pass
+
+
+class QueuePair:
+    def __init__(self, fabric, context, setup):
+        self.fabric, self.context, self.setup = fabric, context, setup
+        self.qp_num = next(fabric.numbers)
+        self.held = deque()
+        self.failed = False
+
+    def to_rts(self, attributes):
+        self.attributes = attributes
+
+    def modify(self, attributes, mask):
+        self.failed = True
+        self.deliver()
+
+    def post_send(self, request):
+        if len(self.held) + len(self.setup.scq.statuses) >= self.setup.cap.max_send_wr:
+            raise Error("the send queue is full")
+        self.held.append(request)
+        if not self.fabric.holding:
+            self.deliver()
+
+    def deliver(self):
+        while self.held:
+            status = self._carry(self.held.popleft())
+            self.failed |= bool(status)
+            self.setup.scq.statuses.append(status)
+
+    def close(self):
+        del self.fabric.pairs[self.qp_num]
+
+    def _carry(self, read):
+        adapter = self.context.adapter
+        peer = self.fabric.pairs.get(self.attributes.dest_qp_num)
+        if self.failed or not adapter.up:
+            return FLUSHED
+        if not (peer and peer.context.adapter.up):
+            return SILENT
+        if peer.attributes.path_mtu != self.attributes.path_mtu:
+            return SILENT
+        if not (
+            read.length <= adapter.max_msg_sz
+            and self._covers(read.lkey, read.address, read.length)
+            and peer._covers(read.rkey, read.source, read.length)
+        ):
+            return ACCESS_ERROR
+        ctypes.memmove(read.address, read.source, read.length)
+        adapter.reads.append(read.length)
+        return 0
+
+    def _covers(self, key, start, length):
+        region = self.fabric.regions.get(key)
+        ours = region and region.context is self.context
+        return ours and region.start <= start <= region.end - length

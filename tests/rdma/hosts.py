@@ -1,0 +1,68 @@
+"""This machine's devices, and servers in processes of their own."""
+
+import functools
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from slotwise.rdma import PeerError
+from slotwise.rdma.devices import open_devices
+
+IN_GUEST = Path("/run/soft-roce").is_dir()
+SLOTWISE = [sys.executable, "-c", "from slotwise.serving.cli import main; main()"]
+
+
+@functools.cache
+def device_names():
+    try:
+        devices = open_devices([])
+    except PeerError:
+        return []
+    for device in devices:
+        device.close()
+    return [device.name for device in devices]
+
+
+def need_verbs():
+    if not device_names():
+        pytest.skip("needs an RDMA device: tests/run-verbs provides one")
+
+
+def two_rails():
+    """The server's and the client's rails. In the guest they cross, so that packets really go."""
+    rails = (device_names() * 2)[:2]
+    return rails, rails[::-1] if IN_GUEST else rails
+
+
+def slotwise(*arguments, **options):
+    command = [*SLOTWISE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+class ServerProcess:
+    """`slotwise serve-... ARGUMENTS`, which can be killed and started again on the same port."""
+
+    def __init__(self, *arguments, launcher=SLOTWISE):
+        self._command = [*launcher, *map(str, arguments)]
+        self.address = "127.0.0.1:0"
+        self.start()
+
+    def start(self):
+        command = [*self._command, "--listen", self.address]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.banner = self.process.stdout.readline()
+        self.address = re.search(r" on (\S+) over ", self.banner)[1]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
