@@ -37,7 +37,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         kernel[grid](*args, **constants)
 
 
-def ceil_div(count: Any, size: int) -> Any:
+def ceil_div(count: Any, size: Any) -> Any:
     """For ints, arrays and tensors alike."""
     return (count + size - 1) // size
 

@@ -52,6 +52,11 @@ class SlotTable(NamedTuple):
             max_seq_len=max_seq_len,
         )
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that one slot can come to hold."""
+        return min(self.max_seq_len, self.page_table.shape[1] * self.page_size)
+
     def reset(self, slot: int, request_id: int) -> None:
         """Hand an empty slot to a request. `fill_` is a launch, so the host does not wait."""
         self.request_ids[slot].fill_(ctypes.c_int64(request_id).value)

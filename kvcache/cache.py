@@ -1,6 +1,5 @@
 """The paged KV cache: requests, their slots, and the steps that advance them."""
 
-import heapq
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -14,10 +13,11 @@ from slotwise.kernels.step import StepArrays
 from slotwise.kvcache.batch import Batch
 from slotwise.kvcache.checks import FLOAT_DTYPES, one_of, whole_number
 from slotwise.kvcache.decode_rows import DecodeRows
-from slotwise.kvcache.errors import KvCacheError, OutOfPages, OutOfSlots, UnknownRequest
+from slotwise.kvcache.errors import KvCacheError
 from slotwise.kvcache.ledger import Ledger
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 from slotwise.kvcache.pool import Pool, Scale
+from slotwise.kvcache.roster import Roster
 from slotwise.kvcache.sizes import pages_in_budget
 from slotwise.kvcache.step import Step
 from slotwise.kvcache.transfer import capturing, read_back, upload
@@ -26,8 +26,6 @@ MAX_SLOTS = 1 << 16
 MAX_SEQ_LEN = 1 << 30
 MAX_PAGE_SIZE = 1 << 24
 MAX_TOKENS_PER_ROW = 64
-# FlashInfer counts a batch's keys in int32. This leaves the kernels' loops room to overshoot.
-MAX_BATCH_TOKENS = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -93,10 +91,9 @@ class PagedKvCache:
             self.max_slots, self.num_pages, self.page_size, self.max_seq_len, self.device
         )
         self._kernels = self._pool.kernels
-        self._ledger = Ledger(self._table)
+        self._roster = Roster(self.max_slots)
+        self._ledger = Ledger(self._table, self._roster)
         self._rows = DecodeRows(self._table)
-        self._slot_of: dict[int, int] = {}
-        self._vacant_slots = list(range(self.max_slots))  # a heap
         self._decodes_all, self._rows_outdated = True, False
         self._epoch = 0  # steps of earlier epochs are stale
         self._decode_epoch = -1
@@ -105,8 +102,7 @@ class PagedKvCache:
 
     def acquire(self, request_id: int) -> KvSlot:
         """Give a new request the lowest vacant slot. Any u64 is an id."""
-        request_id = self._checked_new_id(request_id)
-        slot = self._slot_of[request_id] = heapq.heappop(self._vacant_slots)
+        request_id, slot = self._roster.add(request_id)
         self._table.reset(slot, request_id)
         self._ledger.running[slot] = self._ledger.exact[slot] = True
         self._rows_outdated = self._decodes_all
@@ -114,19 +110,19 @@ class PagedKvCache:
 
     def release(self, request_id: int) -> None:
         """Free the request's slot, and those of its pages that nothing else holds."""
-        slot = self._slot(request_id)
+        slot = self._roster.slot_of(request_id)
         self._shrink(slot, 0)
         self._rows.remove(slot)
         self._rows_outdated = self._decodes_all
-        heapq.heappush(self._vacant_slots, self._slot_of.pop(request_id))
+        self._roster.remove(request_id)
 
     def fork(self, request_id: int, new_id: int) -> KvSlot:
         """Start `new_id` with the same tokens. Full pages are shared; a partial one is copied."""
         parent, length = self._running_slot(request_id)
         full_pages, remainder = divmod(length, self.page_size)
-        self._checked_new_id(new_id)
+        self._roster.check_admits(new_id)
         if remainder:
-            self._need_pages(1, "the fork")
+            self._ledger.require_pages(1, "the fork")
         child = self.acquire(new_id)
         self._ledger.share(parent, full_pages)
         pages = self._table.page_table[parent, : ceil_div(length, self.page_size)]
@@ -143,7 +139,7 @@ class PagedKvCache:
             pages = self._table.page_table[slot, last : ceil_div(position, self.page_size)]
             # A page of its own will do: the cut one needs no copy, and a later one becomes free.
             if read_back(self._table.ref_counts[pages])[0].min() > 1:
-                self._need_pages(1, "a cut inside a shared page")
+                self._ledger.require_pages(1, "a cut inside a shared page")
         self._shrink(slot, length)
         if cuts_shared_page:
             self._unshare(slot, last)
@@ -153,7 +149,7 @@ class PagedKvCache:
         self, request_id: int, length: int | None = None, tokens: Iterable[int] = ()
     ) -> None:
         """Have `Step.retire` finish the request at position `length`, or on one of `tokens`."""
-        slot = self._slot(request_id)
+        slot = self._roster.slot_of(request_id)
         length = self.max_seq_len if length is None else length
         length = whole_number("length", length, 1, self.max_seq_len)
         stops = [whole_number("a stop token", token, 0) for token in set(tokens)]
@@ -175,11 +171,10 @@ class PagedKvCache:
             )
         if not new_tokens:
             raise ValueError("a step needs at least one request")
-        slots = np.array([self._slot(request_id) for request_id in new_tokens])
+        slots = np.array([self._roster.slot_of(request_id) for request_id in new_tokens])
         counts = np.array([whole_number("new tokens", count, 1) for count in new_tokens.values()])
         self._ledger.settle(slots)
-        self._check_running(slots)
-        lengths = self._reserve(slots, counts)
+        lengths = self._ledger.reserve(slots, counts)
 
         qo_indptr = np.concatenate([[0], counts.cumsum()])
         inputs = upload(slots, self.device), upload(qo_indptr, self.device)
@@ -195,10 +190,11 @@ class PagedKvCache:
         None restores the default: every live request, oldest first.
         """
         slots = [
-            self._slot(each) for each in (self._slot_of if request_ids is None else request_ids)
+            self._roster.slot_of(each)
+            for each in (self._roster.slots if request_ids is None else request_ids)
         ]
         if len(set(slots)) < len(slots):
-            repeated = self._request_in(int(np.bincount(slots).argmax()))
+            repeated = self._roster.request_in(int(np.bincount(slots).argmax()))
             raise ValueError(f"request {repeated} is repeated")
         if request_ids is None and num_rows is not None:
             raise ValueError("num_rows needs a list of requests")
@@ -217,14 +213,18 @@ class PagedKvCache:
         rows = self._count_decode_rows()
         if capturing(self.device):
             self._ledger.blind = True
-            return self._launch_decode(rows, fan, np.full(rows, self._longest), self._longest)
+            return self._launch_decode(
+                rows, fan, np.full(rows, self._table.longest), self._table.longest
+            )
         self._rows.arrays(rows, fan)  # may be refused, so it comes before any change
-        return self._launch_decode(rows, fan, self._reserve(self._rows.slots_cpu[:rows], fan))
+        return self._launch_decode(
+            rows, fan, self._ledger.reserve(self._rows.slots_cpu[:rows], fan)
+        )
 
     # Look-ups, which may wait for the device
 
     def slot(self, request_id: int) -> KvSlot:
-        slot = self._slot(request_id)
+        slot = self._roster.slot_of(request_id)
         self._ledger.catch_up()
         return KvSlot(int(request_id), slot, int(self._ledger.lengths[slot]))
 
@@ -257,7 +257,7 @@ class PagedKvCache:
 
     @property
     def request_ids(self) -> list[int]:
-        return list(self._slot_of)
+        return list(self._roster.slots)
 
     @property
     def attention_backends(self) -> list[str]:
@@ -265,52 +265,6 @@ class PagedKvCache:
         return self._pool.attention.backends
 
     # The rest is shared with DecodeGraph and PrefixIndex
-
-    @property
-    def _longest(self) -> int:
-        return min(self.max_seq_len, self.num_pages * self.page_size)
-
-    def _reserve(
-        self, slots: np.ndarray, counts: np.ndarray | int, stall: bool = False
-    ) -> np.ndarray:
-        """Charge the ledger for a step, and return the rows' new lengths.
-
-        With `stall`, the device is left to find out which rows have no room.
-        """
-        ledger = self._ledger
-        if ledger.blind:
-            ledger.catch_up()
-        try:
-            return self._reserve_by_bounds(slots, counts, stall)
-        except (OutOfPages, ValueError):
-            ledger.catch_up()
-        return self._reserve_by_bounds(slots, counts, stall)
-
-    def _reserve_by_bounds(
-        self, slots: np.ndarray, counts: np.ndarray | int, stall: bool
-    ) -> np.ndarray:
-        ledger = self._ledger
-        before = ledger.lengths[slots]
-        lengths = before + counts * ledger.running[slots]
-        if stall:
-            lengths = np.minimum(lengths, self._longest)
-        elif lengths.max() > self.max_seq_len:
-            request_id = self._request_in(slots[lengths.argmax()])
-            raise ValueError(
-                f"request {request_id} would have {lengths.max():,} tokens, "
-                f"past max_seq_len ({self.max_seq_len:,})"
-            )
-        pages = ledger.pages(lengths)
-        new_pages = pages - ledger.pages(before)
-        if new_pages > ledger.free_pages and not stall:
-            raise self._out_of_pages(new_pages, "the step")
-        entries_a_row = counts if isinstance(counts, int) else 1
-        if pages * self.page_size * entries_a_row > MAX_BATCH_TOKENS:
-            raise ValueError(f"a step's rows may hold {MAX_BATCH_TOKENS:,} tokens in all: split it")
-        ledger.grow(slots, lengths, new_pages)
-        if stall:
-            ledger.exact[slots] = False
-        return lengths
 
     def _count_decode_rows(self) -> int:
         if self._rows_outdated:
@@ -367,41 +321,12 @@ class PagedKvCache:
         self._ledger.shrink(slot, length)
         self._epoch += 1
 
-    def _need_pages(self, pages: int, what: str) -> None:
-        if not self._ledger.has_room(pages):
-            raise self._out_of_pages(pages, what)
-
-    def _out_of_pages(self, pages: int, what: str) -> OutOfPages:
-        free = f"{self._ledger.free_pages:,} of {self.num_pages:,}"
-        return OutOfPages(f"out of pages: {what} needs {pages:,} more, and {free} are free")
-
-    def _checked_new_id(self, request_id: int) -> int:
-        request_id = whole_number("a request id", request_id, 0, 2**64 - 1)
-        if request_id in self._slot_of:
-            raise ValueError(f"request {request_id} already has a slot")
-        if not self._vacant_slots:
-            raise OutOfSlots(f"out of slots: all {self.max_slots:,} are in use (max_slots)")
-        return request_id
-
-    def _slot(self, request_id: int) -> int:
-        if request_id not in self._slot_of:
-            raise UnknownRequest(f"unknown request id {request_id!r}")
-        return self._slot_of[request_id]
-
     def _running_slot(self, request_id: int) -> tuple[int, int]:
         """The request's slot and exact length."""
-        slot = self._slot(request_id)
-        self._ledger.settle(slot)
-        self._check_running(np.array([slot]))
+        slot = self._roster.slot_of(request_id)
+        self._ledger.settle(np.array([slot]))
         return slot, int(self._ledger.lengths[slot])
-
-    def _check_running(self, slots: np.ndarray) -> None:
-        for slot in slots[~self._ledger.running[slots]]:
-            raise ValueError(f"request {self._request_in(slot)} has finished: release it")
-
-    def _request_in(self, slot: int) -> int:
-        return next(request_id for request_id, own in self._slot_of.items() if own == slot)
 
     def _flagged(self, flags: torch.Tensor) -> list[int]:
         (flags_cpu,) = read_back(flags)
-        return [request_id for request_id, slot in self._slot_of.items() if flags_cpu[slot]]
+        return [request_id for request_id, slot in self._roster.slots.items() if flags_cpu[slot]]

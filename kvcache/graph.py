@@ -83,11 +83,13 @@ class DecodeGraph(Generic[Result]):
         rows = cache._count_decode_rows()
         if self._recorder:
             rows = min(_power_of_two(rows), cache.max_slots)
-        lengths = cache._reserve(cache._rows.slots_cpu[:rows], fan, stall=True)
+        lengths = cache._ledger.reserve(cache._rows.slots_cpu[:rows], fan, stall=True)
         if not self._recorder:
             return self._run_step(cache._launch_decode(rows, fan, lengths))
 
-        ceiling = min(max(_power_of_two(int(lengths.max())), _SHORTEST_BUCKET), cache._longest)
+        ceiling = min(
+            max(_power_of_two(int(lengths.max())), _SHORTEST_BUCKET), cache._table.longest
+        )
         if (rows, ceiling) not in self._captures:
             self._captures[rows, ceiling] = self._capture(self._recorder, lengths, ceiling)
         capture = self._captures[rows, ceiling]

@@ -65,7 +65,8 @@ class FlashInferKvMetadata:
             raise ValueError("page_table has no rows")
         if max(rows * width, (width + 1) * page_size) > INT32_MAX:
             raise ValueError(f"a page table of {rows:,} by {width:,} is too large for int32")
-        metadata = cls(*ops.build_csr(page_table, lengths, page_size, kernels), page_size)
+        indptr, indices, last_page_len = ops.build_csr(page_table, lengths, page_size, kernels)
+        metadata = cls(indptr, indices, last_page_len, page_size)
         if lengths.is_cpu:
             metadata._lengths_cpu = lengths.clone()
         return metadata

@@ -12,10 +12,12 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("slow") and not (HAS_GPU or "slow" in config.option.markexpr):
+            item.add_marker(pytest.mark.skip(reason="slow in the interpreter: run `make stress`"))
 
 
 @pytest.fixture

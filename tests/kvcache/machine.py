@@ -116,7 +116,9 @@ class Modelled:
     def truncate(self, request, length):
         last, remainder = divmod(length, self.cache.page_size)
         table = self.cache._table
-        pages = table.page_table[self.cache._slot(request), last : self.pages(len(self.tokens[request]))]
+        pages = table.page_table[
+            self.cache._roster.slot_of(request), last : self.pages(len(self.tokens[request]))
+        ]
         if remainder and not self.free() and table.ref_counts[pages].min() > 1:
             with pytest.raises(OutOfPages):
                 self.cache.truncate(request, length)
@@ -136,7 +138,7 @@ class Modelled:
         assert_pages_accounted(self.cache, self.prefixes._page_of[handles].tolist())
         table = self.cache._table
         for request, values in self.tokens.items():
-            slot = self.cache._slot(request)
+            slot = self.cache._roster.slot_of(request)
             assert int(table.positions[slot]) == len(values)
             assert bool(table.finished[slot]) == (request in self.finished)
             pages = table.page_table[slot, : self.pages(len(values))]

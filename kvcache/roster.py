@@ -1,0 +1,38 @@
+"""Which request has which slot."""
+
+import heapq
+
+from slotwise.kvcache.checks import whole_number
+from slotwise.kvcache.errors import OutOfSlots, UnknownRequest
+
+
+class Roster:
+    def __init__(self, max_slots: int) -> None:
+        self.slots: dict[int, int] = {}  # by request id, oldest first
+        self._vacant = list(range(max_slots))  # a heap
+
+    def check_admits(self, request_id: int) -> int:
+        request_id = whole_number("a request id", request_id, 0, 2**64 - 1)
+        if request_id in self.slots:
+            raise ValueError(f"request {request_id} already has a slot")
+        if not self._vacant:
+            raise OutOfSlots(f"out of slots: all {len(self.slots):,} are in use (max_slots)")
+        return request_id
+
+    def add(self, request_id: int) -> tuple[int, int]:
+        """Returns the id as a plain int, and the lowest vacant slot."""
+        request_id = self.check_admits(request_id)
+        self.slots[request_id] = heapq.heappop(self._vacant)
+        return request_id, self.slots[request_id]
+
+    def remove(self, request_id: int) -> None:
+        heapq.heappush(self._vacant, self.slots.pop(request_id))
+
+    def slot_of(self, request_id: int) -> int:
+        if request_id not in self.slots:
+            raise UnknownRequest(f"unknown request id {request_id!r}")
+        return self.slots[request_id]
+
+    def request_in(self, slot: int) -> int:
+        """A search, for error messages."""
+        return next(request_id for request_id, own in self.slots.items() if own == slot)

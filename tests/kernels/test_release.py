@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from tests.kernels.model import Model, take_step
+
+
+def with_shared_prefix(lengths, page_size, shared_pages):
+    """Every slot starts with slot 0's pages."""
+    model = Model(lengths, page_size, spare_pages=12)
+    for pages in model.pages[1:]:
+        model.free += pages[:shared_pages]
+        pages[:shared_pages] = model.pages[0][:shared_pages]
+    return model
+
+
+@pytest.mark.parametrize("length", [0, 2, 7, 1301, 1400])
+def test_truncate_frees_only_what_nobody_else_holds(run, device, guards, length):
+    model = with_shared_prefix([1400, 9], page_size=2, shared_pages=3)
+    table = model.table(device, guards)
+    for slot, kept in (0, length), (1, 0):
+        run.truncate(table, slot, kept)
+        model.truncate(slot, kept)
+        model.assert_matches(table)
+
+
+def test_rollback_keeps_accepted_drafts_and_nothing_older_is_lost(run, device, guards):
+    model = with_shared_prefix([4, 4, 5, 7, 6], page_size=2, shared_pages=2)
+    table = model.table(device, guards)
+    arrays = take_step(run, model, table, guards, [0, 1, -1, 2, 3], [1] * 15, fan=3)
+    run.rollback(table, arrays, torch.tensor([-5, 1, 0, 2, 2**40], device=device))
+    for slot, length in enumerate([4, 5, 7, 10]):
+        model.truncate(slot, length)
+    model.assert_matches(table)
+
+
+def test_rows_that_share_pages_retire_together(run, device, guards):
+    model = with_shared_prefix([4, 4, 5, 7], page_size=2, shared_pages=2)
+    table = model.table(device, guards)
+    table.stop_tokens[:2, 15] = 9
+    table.stop_lengths[2:] = torch.tensor([6, 9])
+    for slots, sampled, done in [
+        ([0, 1, -1, 2, 3], [9, -1, 9, 1, 9], [0, 2]),
+        ([0, 1, 2, 3], [9, 9, 9, 1], [1, 3]),
+    ]:
+        model.free = table.free_stack[: int(table.free_count)].tolist()
+        arrays = take_step(run, model, table, guards, slots, [1] * len(slots))
+        run.retire(table, arrays, torch.tensor(sampled, device=device))
+        for slot in done:
+            model.truncate(slot, 0)
+            model.finished.add(slot)
+        model.assert_matches(table)
+    assert int(table.free_count) == model.num_pages
+
+
+def test_a_page_listed_twice_loses_two_references(run, device, guards):
+    model = with_shared_prefix([2, 2], page_size=2, shared_pages=1)
+    table = model.table(device, guards)
+    run.drop_pages(table, table.page_table[:, 0].contiguous())
+    assert sorted(table.free_stack.tolist()) == list(range(model.num_pages))
+    assert int(table.free_count) == model.num_pages
