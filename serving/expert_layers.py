@@ -14,7 +14,7 @@ _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 class MoeLayer(NamedTuple):
     path: str  # of the experts module
-    index: int  # in the store
+    store_layer: int
     router: str | None  # the path of a module whose `weight` is [experts, hidden]
 
 

@@ -81,8 +81,8 @@ def stream_experts(
             delattr(module, name)
         next_router = None
         if following and following.router:
-            next_router = following.index, model.get_submodule(following.router)
-        vars(module)["_slotwise"] = _StreamedLayer(experts, layer.index, next_router)
+            next_router = following.store_layer, model.get_submodule(following.router)
+        vars(module)["_slotwise"] = _StreamedLayer(experts, layer.store_layer, next_router)
     model.config._experts_implementation = IMPLEMENTATION
     vars(model)["streamed_experts"] = experts
 

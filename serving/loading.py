@@ -92,7 +92,7 @@ def _outline(name: str, folder: Path, dtype: torch.dtype | str) -> PreTrainedMod
 
 
 def _filled(
-    outline: PreTrainedModel, tensors: dict[str, torch.Tensor], hollow: dict[str, torch.nn.Module]
+    outline: Any, tensors: dict[str, torch.Tensor], hollow: dict[str, torch.nn.Module]
 ) -> PreTrainedModel:
     """A real model, by way of transformers' loader, which renames, fuses and ties tensors.
 
@@ -103,7 +103,6 @@ def _filled(
     for path, module in hollow.items():
         for key, weight in module.named_parameters(path):
             tensors[key] = torch.zeros((), dtype=dtype).expand(weight.shape)
-    model: Any
     model, report = type(outline).from_pretrained(
         None,
         config=outline.config,

@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 _OURS = "slotwise_"
 # The other initialisations (PiSSA, OLoRA, LoftQ and so on) rewrite base weights as they load.
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_REFUSED_OPTIONS = (
+    "megatron_config",  # PEFT would import a module that the server names
+    "layer_replication",  # this and the next two change the model in ways that no swap undoes
+    "modules_to_save",
+    "trainable_token_indices",
+)
 
 
 def load_adapter(
@@ -30,7 +36,7 @@ def load_adapter(
         raise ValueError(f"load_adapter takes a transformers model, not a {type(model).__name__}")
     with WeightClient(address, name, **connection) as client:
         config = _lora_config(client)
-        tensors = _without_base_weights(model, config, client.load())
+        tensors = _without_base_weights(model, client.load())
 
     earlier = list(getattr(model, "peft_config", ()))
     active = model.active_adapters() if earlier else []
@@ -58,8 +64,7 @@ def _lora_config(client: WeightClient) -> "LoraConfig":
         raise ValueError(f"{client.name!r} at {client.address} comes with no adapter_config.json")
     if settings.get("peft_type") != "LORA":
         raise UnsupportedFeature(f"{settings.get('peft_type')} adapters from the weight tier")
-    # With megatron_config, PEFT would import a module that the server names.
-    for option in ("layer_replication", "megatron_config"):
+    for option in _REFUSED_OPTIONS:
         if settings.get(option):
             raise UnsupportedFeature(f"adapters with {option}")
     if (init := settings.get("init_lora_weights", True)) not in _HARMLESS_INITS:
@@ -68,17 +73,14 @@ def _lora_config(client: WeightClient) -> "LoraConfig":
 
 
 def _without_base_weights(
-    model: PreTrainedModel, config: "LoraConfig", tensors: dict[str, torch.Tensor]
+    model: PreTrainedModel, tensors: dict[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    """PEFT may save base tensors too. A changed one would outlive the adapter, and is refused.
-
-    `modules_to_save` are safe, as PEFT loads them into copies.
-    """
+    """PEFT may save base tensors too. A changed one would outlive the adapter, and is refused."""
     base = {_plain(key): weight for key, weight in model.state_dict().items()}
     own = {}
     for key, tensor in tensors.items():
         weight = base.get(_plain(key))
-        if weight is None or any(f"{module}." in key for module in config.modules_to_save or ()):
+        if weight is None:
             own[key] = tensor
         elif not torch.equal(tensor.to(weight), weight):
             raise UnsupportedFeature(f"swapping an adapter that replaces {_plain(key)}")
@@ -92,6 +94,11 @@ def _plain(key: str) -> str:
 def _inject(
     model: Any, key: str, config: "LoraConfig", tensors: dict[str, torch.Tensor], name: str
 ) -> None:
+    # PEFT saves DoRA's magnitudes under names that transformers' loader would pass over.
+    tensors = {
+        f"{path}.weight" if path.endswith(".lora_magnitude_vector") else path: tensor
+        for path, tensor in tensors.items()
+    }
     report = model.load_adapter(
         adapter_name=key,
         peft_config=config,

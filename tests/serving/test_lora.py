@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from slotwise.rdma import PeerError, WeightServer
@@ -11,6 +10,7 @@ from slotwise.serving import Engine, load_adapter, load_model
 from tests.serving.tiny import alone, left_padded, random_prompts
 from tests.serving.tiny_moe import save_moe
 
+peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:target_parameters")
 [PROMPT] = random_prompts(40)
 ATTENTION = {"r": 4, "target_modules": ["q_proj", "v_proj"]}
@@ -19,7 +19,6 @@ ADAPTERS = {
     "wider": {"r": 8, "lora_alpha": 4, "use_rslora": True, "target_modules": ["q_proj", "o_proj"]},
     "embedding": {"r": 2, "target_modules": ["embed_tokens"]},
     "dora": ATTENTION | {"use_dora": True},
-    "head": ATTENTION | {"modules_to_save": ["lm_head"]},
     "experts": {"r": 2, "target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]},
 }
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -35,8 +34,8 @@ def adapters(moe, tmp_path_factory):
     parent = tmp_path_factory.mktemp("adapters")
     torch.manual_seed(0)
     for name, settings in ADAPTERS.items():
-        config = LoraConfig(init_lora_weights=False, **settings)
-        trained = get_peft_model(moe.stock(), config)
+        config = peft.LoraConfig(init_lora_weights=False, **settings)
+        trained = peft.get_peft_model(moe.stock(), config)
         for weight in trained.parameters():
             if weight.requires_grad:
                 weight.data += 0.1 * torch.randn_like(weight)
@@ -55,6 +54,7 @@ def adapters(moe, tmp_path_factory):
     variant("new-base", lambda t: t | {f"{Q_PROJ}.base_layer.weight": torch.ones(32, 32)})
     variant("pissa", init_lora_weights="pissa")
     variant("megatron", megatron_config={"tensor_model_parallel_size": 1})
+    variant("head", modules_to_save=["lm_head"])
     variant("ia3", peft_type="IA3")
     return parent
 
@@ -80,11 +80,12 @@ def test_each_swap_gives_the_logits_of_that_adapter_from_disk(
     for name in [*ADAPTERS, "attention"]:
         if streamed and name == "experts":
             continue
-        from_disk = load_model(moe.folder, **options)
-        from_disk.load_adapter(str(adapters / name))
+        from_disk = peft.PeftModel.from_pretrained(
+            load_model(moe.folder, **options), adapters / name
+        )
         key = load_adapter(model, address, name)
         assert list(model.peft_config) == model.active_adapters() == [key]
-        assert torch.equal(logits(model), logits(from_disk))
+        assert torch.equal(logits(model), logits(from_disk)), name
         assert not torch.allclose(logits(model), base, atol=0.01)
         model.disable_adapters()
         assert torch.equal(logits(model), base)
@@ -112,6 +113,7 @@ def test_an_engine_follows_a_swap_and_shares_no_prefix_across_it(moe, adapters, 
         ("new-base", "replaces model.layers.0.self_attn.q_proj.weight"),
         ("pissa", "pissa"),
         ("megatron", "megatron_config"),
+        ("head", "modules_to_save"),
         ("ia3", "IA3"),
         ("mixtral-0", "no adapter_config.json"),
         ("unserved", "unserved"),
