@@ -104,12 +104,16 @@ def append_torch(
     k_scale: float = 1.0,
     v_scale: float = 1.0,
 ) -> None:
-    num_pages, page_size = k_pages.shape[:2]
-    stored = (places >= 0) & (places < num_pages * page_size)
-    if not stored.all():
+    num_pages, page_size, heads, head_dim = k_pages.shape
+    size = num_pages * page_size
+    if not torch.equal(places.clamp(0, size - 1), places):
+        stored = (places >= 0) & (places < size)
         k, v, places = k[stored], v[stored], places[stored]
-    target = places // page_size, places % page_size
     for new, pages, scale in (k, k_pages, k_scale), (v, v_pages, v_scale):
         if pages.dtype == FP8:
             new = (new.float() * (1 / scale)).clamp(-_FP8_MAX, _FP8_MAX).to(FP8)
-        as_bytes(pages).index_put_(target, as_bytes(new))
+            new, pages = as_bytes(new), as_bytes(pages)
+        if pages.is_contiguous():  # the CPU's hot path, where each small op counts
+            pages.view(size, heads, head_dim).index_copy_(0, places.long(), new)
+        else:
+            pages[places // page_size, places % page_size] = new

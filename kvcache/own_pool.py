@@ -104,8 +104,12 @@ def _batch(metadata: FlashInferKvMetadata, qo_indptr: torch.Tensor | None) -> Ba
     if metadata._batch and np.array_equal(metadata._batch.qo_indptr_cpu, starts):
         return metadata._batch
 
-    known = metadata._lengths_cpu
-    (lengths,) = read_back(metadata.lengths() if known is None else known)
+    if metadata._lengths_cpu is not None:
+        (lengths,) = read_back(metadata._lengths_cpu)
+    else:
+        lengths, first = read_back(metadata.lengths(), metadata.paged_kv_indptr[:1])
+        if first[0] != 0:
+            raise ValueError("paged_kv_indptr must start at 0")
     counts = np.diff(starts)
     if starts[0] != 0 or counts.min() < 0:
         raise ValueError("qo_indptr must start at 0 and never fall")

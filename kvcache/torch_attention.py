@@ -42,17 +42,33 @@ def torch_attention(
     key = "torch", options.window
     if key not in batch.plans:
         batch.plans[key] = _plan(batch, options.window)
+    groups = batch.plans[key]
+    if len(groups) == 1 and groups[0].places.shape[0] * groups[0].queries == q.shape[0]:
+        return _attend(groups[0], q, k_pages, v_pages, options).contiguous()
     out = q.new_zeros(q.shape)
-    for group in batch.plans[key]:
-        k = _fetch(k_pages, group.places, q.dtype, options.k_scale)
-        v = _fetch(v_pages, group.places, q.dtype, options.v_scale)
-        queries = q[group.tokens].unflatten(0, (-1, group.queries))
-        attend = _decode if group.queries == 1 else _prefill
-        result = attend(queries, k, v, group.is_key, options)
-        if group.is_empty is not None:
-            result = result.masked_fill(group.is_empty, 0)
-        out[group.tokens] = result.flatten(0, 1)
+    for group in groups:
+        out[group.tokens] = _attend(group, q[group.tokens], k_pages, v_pages, options)
     return out
+
+
+def _attend(
+    group: _Group,
+    q: torch.Tensor,
+    k_pages: torch.Tensor,
+    v_pages: torch.Tensor,
+    options: AttentionOptions,
+) -> torch.Tensor:
+    k = _fetch(k_pages, group.places, q.dtype, options.k_scale)
+    v = _fetch(v_pages, group.places, q.dtype, options.v_scale)
+    rows, kv_heads, _, head_dim = k.shape
+    if group.queries == 1:
+        # The heads that share a KV head pose as its queries, so that K and V are read once.
+        out = _dense(q.reshape(rows, kv_heads, -1, head_dim), k, v, group.is_key, options)
+    else:
+        out = _prefill(q.unflatten(0, (rows, -1)), k, v, group.is_key, options)
+    if group.is_empty is not None:
+        out = out.masked_fill(group.is_empty, 0)
+    return out.reshape(q.shape)
 
 
 def _plan(batch: Batch, window: int | None) -> list[_Group]:
@@ -105,25 +121,15 @@ def _fetch(
     pages: torch.Tensor, places: torch.Tensor, dtype: torch.dtype, scale: float
 ) -> torch.Tensor:
     """The tokens at `places` as `[rows, heads, keys, dim]`."""
+    _, page_size, heads, head_dim = pages.shape
     if pages.is_contiguous():  # whole tokens copy several times faster than indexed elements
-        found = pages.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
+        found = torch.embedding(pages.view(-1, heads * head_dim), places)
+        found = found.view(*places.shape, heads, head_dim)
     else:
-        found = pages[places // pages.shape[1], places % pages.shape[1]]
+        found = pages[places // page_size, places % page_size]
     if pages.dtype == FP8:
         found = found.to(dtype) * scale
     return found.transpose(1, 2)
-
-
-def _decode(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    is_key: torch.Tensor | None,
-    options: AttentionOptions,
-) -> torch.Tensor:
-    # The heads that share a KV head pose as its queries, so that K and V are read once.
-    grouped = q[:, 0].unflatten(1, (k.shape[1], -1))
-    return _dense(grouped, k, v, is_key, options).flatten(1, 2)[:, None]
 
 
 def _prefill(
