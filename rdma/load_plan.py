@@ -1,6 +1,6 @@
 """Lay tensors out in one buffer, so that neighbours in a shard arrive in a few large reads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -14,6 +14,7 @@ from slotwise.rdma.weight_manifest import TensorInfo
 READ_BYTES = 4 << 20  # large enough to fill the wire, small enough to stripe and to retry
 _MAX_GAP = 4096  # unwanted bytes that cost less than another read
 _RUN_ALIGN = 64
+_ALIGNMENTS = {name: dtype.alignment for name, dtype in DTYPES.items()}
 
 
 @dataclass(slots=True)
@@ -42,21 +43,21 @@ class LoadPlan:
                 yield Read(run.shard, start, length, memory, run.target + start - run.start)
 
 
-def plan_load(tensors: Iterable[TensorInfo]) -> LoadPlan:
-    plan = LoadPlan()
-    run = Run(shard=-1, start=0, end=0, target=0)
-    for tensor in sorted(tensors, key=attrgetter("shard_index", "offset_in_shard")):
+def plan_load(tensors: Sequence[TensorInfo]) -> LoadPlan:
+    for tensor in {(each.dtype, each.shape, each.len): each for each in tensors}.values():
         if fault := tensor.fault():
             raise PeerError(fault)
-        if not tensor.len:
-            continue
+    plan = LoadPlan()
+    run = Run(shard=-1, start=0, end=0, target=0)
+    by_offset = sorted(filter(attrgetter("len"), tensors), key=attrgetter("offset_in_shard"))
+    for tensor in sorted(by_offset, key=attrgetter("shard_index")):
         start, same_shard = tensor.offset_in_shard, tensor.shard_index == run.shard
         if same_shard and start < run.end:
             raise PeerError(f"tensor {tensor.name!r} overlaps another")
-        aligned = (start - run.start) % DTYPES[tensor.dtype].alignment == 0
-        if not (same_shard and aligned and start - run.end <= _MAX_GAP):
-            run = Run(tensor.shard_index, start, start, round_up(plan.size, _RUN_ALIGN))
+        place = start - run.start
+        if not same_shard or start - run.end > _MAX_GAP or place % _ALIGNMENTS[tensor.dtype]:
+            run, place = Run(tensor.shard_index, start, start, round_up(plan.size, _RUN_ALIGN)), 0
             plan.runs.append(run)
         run.end = start + tensor.len
-        plan.targets[tensor.name] = run.target + start - run.start
+        plan.targets[tensor.name] = run.target + place
     return plan

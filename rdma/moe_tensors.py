@@ -24,6 +24,7 @@ _ROLES = {
     "output_linear": ("down",),
 }
 PROJECTIONS = ("gate", "up", "down")
+MAX_RECORDS = 1 << 18
 
 
 class Matrix(NamedTuple):
@@ -47,6 +48,10 @@ def find_experts(checkpoint: Checkpoint) -> MoeTensors:
     names = sorted(name for name in checkpoint.tensors if EXPERT_TENSOR.search(name))
     if not names:
         raise ValueError(f"{checkpoint.name} has no experts: it is not a mixture-of-experts model")
+    shapes = (checkpoint.tensors[name].shape for name in names)
+    # An expert is a slice of two fused tensors, or three tensors of its own.
+    if round(sum(shape[0] / 2 if len(shape) == 3 else 1 / 3 for shape in shapes)) > MAX_RECORDS:
+        raise ValueError(f"{checkpoint.name} is over the limit of {MAX_RECORDS} experts in all")
     layers: dict[int, dict[tuple[int, str], Matrix]] = defaultdict(dict)
     for name in names:
         layer, matrices = _split(checkpoint.tensors[name])

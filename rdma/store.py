@@ -61,7 +61,8 @@ def _fault(manifest: ExpertManifest, layer: int, expert: int, record: memoryview
 def _read_manifest(folder: Path) -> ExpertManifest:
     path = folder / MANIFEST
     if not folder.is_dir():
-        raise ValueError(f"{folder} is not an expert store: there is no such folder")
+        reason = "it is a file, not a folder" if folder.exists() else "there is no such folder"
+        raise ValueError(f"{folder} is not an expert store: {reason}")
     if not path.is_file():
         raise ValueError(
             f"{folder} is not an expert store: it has no {MANIFEST}; `slotwise pack` makes one"

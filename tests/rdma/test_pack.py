@@ -105,6 +105,13 @@ def test_what_a_record_cannot_hold_is_refused(tmp_path, change, cause):
     assert not (tmp_path / "store").exists()
 
 
+def test_too_many_experts_are_refused(tmp_path):
+    fused = ("F16", [65536, 2, 1], bytes(1 << 18))
+    tensors = {f"layers.{layer}.mlp.experts.gate_up_proj": fused for layer in range(64)}
+    with pytest.raises(ValueError, match="limit of 262144 experts"):
+        pack(model_of(tmp_path / "m", tensors), tmp_path / "store")
+
+
 def test_too_many_layers_are_refused(tmp_path):
     tensors = samples.moe_tensors(layers=4097, experts=1, inter=1, hidden=1)
     with pytest.raises(ValueError, match="limit of 4096 MoE layers"):
