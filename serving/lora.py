@@ -1,6 +1,7 @@
 """LoRA adapters from the weight tier, swapped in a live model."""
 
 import itertools
+import warnings
 from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
@@ -42,7 +43,8 @@ def load_adapter(
     active = model.active_adapters() if earlier else []
     new = next(key for n in itertools.count() if (key := f"{_OURS}{n}") not in earlier)
     try:
-        with inference():
+        with inference(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Already found a `peft_config`")  # that is the swap
             _inject(model, new, config, tensors, name)
     except BaseException:
         _remove(model, new, active)

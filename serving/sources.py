@@ -3,7 +3,7 @@
 import os
 import ssl
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypedDict, Unpack
@@ -11,12 +11,12 @@ from typing import NamedTuple, TypedDict, Unpack
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
+from transformers.utils import cached_file
 
 from slotwise.rdma import ExpertClient, ExpertServer, WeightClient
 from slotwise.rdma.checkpoint import EXPERT_TENSOR, Checkpoint
 from slotwise.rdma.expert_manifest import DenseManifest
 
-_CONFIG_FILES = ["config.json", "generation_config.json"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
@@ -63,9 +63,13 @@ class Weights:
 
 def config_folder(name: str, revision: str | None) -> Path:
     """The model's folder, or its snapshot in the hub cache. Downloads the configs only."""
-    if os.path.isdir(name):
-        return Path(name)
-    return Path(snapshot_download(name, revision=revision, allow_patterns=_CONFIG_FILES))
+    config = cached_file(name, "config.json", revision=revision)
+    if config is None:
+        raise ValueError(f"{name} is not a model folder: it has no config.json")
+    folder = Path(config).parent
+    with suppress(OSError):  # a model need not have one
+        cached_file(name, "generation_config.json", revision=folder.name)
+    return folder
 
 
 def open_weights(

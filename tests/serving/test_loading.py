@@ -100,6 +100,7 @@ def test_a_weight_server_with_another_model_of_the_same_name_is_refused(moe, tmp
 
 def test_another_revision_is_refused_by_name(moe, tmp_path, monkeypatch):
     old, new = (as_snapshot(moe.folder, tmp_path, revision) for revision in ("aaa", "bbb"))
+    monkeypatch.setattr(sources, "cached_file", lambda name, file, **_: new / file)
     monkeypatch.setattr(sources, "snapshot_download", lambda name, **_: new)
     pack(old, tmp_path / "store")
     refusal = "holds acme/tiny at revision aaa, and the model is acme/tiny at revision bbb"
@@ -146,6 +147,11 @@ def test_a_cache_too_small_for_one_token_is_refused_with_the_minimum(moe):
 def test_a_mistyped_option_is_named(moe, options, error, cause):
     with pytest.raises(error, match=cause):
         load_model(moe.folder, **{"experts": moe.store} | options)
+
+
+def test_a_folder_without_a_config_is_named(moe):
+    with pytest.raises(ValueError, match=r"store.*config\.json"):
+        load_model(moe.store, experts=moe.store)
 
 
 def test_a_model_that_the_weight_server_lacks_is_named(moe, tmp_path):
