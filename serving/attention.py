@@ -41,9 +41,10 @@ class UnsupportedFeature(ValueError):
 
 
 @dataclass(frozen=True)
-class CausalMask:
+class MaskKind:
     """Travels from the mask function to each layer, in place of a mask tensor."""
 
+    causal: bool
     window: int | None
 
 
@@ -108,13 +109,12 @@ def _current_attend() -> Attend:
 
 def _mask(
     mask_function: Callable, local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> CausalMask:
+) -> MaskKind:
     _current_attend()
     # The window is read here because not every windowed model tells its attention function.
     plain = sliding_window_causal_mask_function(local_size) if local_size else causal_mask_function
-    if use_vmap or mask_function.__code__ is not plain.__code__:
-        raise UnsupportedFeature("an attention mask that is not causal")
-    return CausalMask(local_size)
+    # Some models ask for masks that no layer uses, so none is refused yet.
+    return MaskKind(not use_vmap and mask_function.__code__ is plain.__code__, local_size)
 
 
 def _attention(
@@ -132,8 +132,10 @@ def _attention(
     for name in arguments.keys() & _REFUSED_ARGUMENTS:
         if arguments[name] is not None:
             raise UnsupportedFeature(_REFUSED_ARGUMENTS[name])
-    if not isinstance(attention_mask, CausalMask):
+    if not isinstance(attention_mask, MaskKind):
         raise UnsupportedFeature("a custom attention mask")
+    if not attention_mask.causal:
+        raise UnsupportedFeature("an attention mask that is not causal")
     if dropout:
         raise UnsupportedFeature("attention dropout", "call model.eval()")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

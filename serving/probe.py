@@ -14,7 +14,7 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from slotwise.kvcache import PagedKvCache
-from slotwise.serving.attention import UnsupportedFeature, inference, paged_attention
+from slotwise.serving.attention import MaskKind, UnsupportedFeature, inference, paged_attention
 
 _PAGED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -73,7 +73,8 @@ def _check_config(model: PreTrainedModel) -> None:
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         raise UnsupportedFeature("cross-attention (encoder-decoder models)")
-    if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
+    generator: Any = model  # GenerationMixin is not among its declared bases
+    if getattr(model, "_is_stateful", False) or not generator._supports_default_dynamic_cache():
         raise UnsupportedFeature("recurrent state (state-space and linear attention layers)")
     if others := set(getattr(config, "layer_types", None) or ()) - _PAGED_LAYER_TYPES:
         raise UnsupportedFeature(f"{' or '.join(sorted(others))} layers")
@@ -125,7 +126,7 @@ def _watch_one_token(model: PreTrainedModel) -> KvShape:
         try:
             model(input_ids=token, use_cache=True, **{cache_argument(model): witness})
         except (AttributeError, TypeError) as error:
-            if "CausalMask" not in str(error):
+            if MaskKind.__name__ not in str(error):
                 raise
             raise UnsupportedFeature("layers that read the attention mask themselves") from error
     if witness.cached or not witness.shapes:

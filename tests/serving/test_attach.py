@@ -96,6 +96,14 @@ def test_generation_from_embeddings(device):
     assert_same_when_attached(model, lambda: model.generate(**inputs, max_new_tokens=6))
 
 
+def test_a_peft_model(device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model(device=device), config).eval()
+    inputs = left_padded(PROMPTS, device)
+    assert_same_when_attached(model, lambda: model.generate(**inputs, max_new_tokens=6))
+
+
 def test_padding_takes_no_pages(device):
     model, inputs = tiny_model(device=device), left_padded(random_prompts(40, 2, 2), device)
     # 42, 4 and 4 tokens are cached. With padding they would need 33 pages.

@@ -32,6 +32,13 @@ FAMILIES = {
     },
     "phi3": {"sliding_window": 9},
     "granite": {"attention_multiplier": 0.2, "residual_multiplier": 0.7},
+    # It builds a mask with a window of 0, which no layer uses.
+    "qwen2_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 
@@ -63,3 +70,9 @@ def alone(model, prompt, max_new_tokens, **options):
     inputs = left_padded([prompt], model.device)
     out = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, **options)
     return out[0, len(prompt) :].tolist()
+
+
+def assert_nothing_leaked(engine):
+    engine.clear_prefixes()
+    assert not engine.busy
+    assert (engine.cache.request_ids, engine.cache.free_pages) == ([], engine.cache.num_pages)
