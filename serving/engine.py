@@ -18,7 +18,7 @@ from slotwise.serving.attention import UnsupportedFeature, inference
 from slotwise.serving.probe import context_length, kv_shape, new_pool, unwrap
 from slotwise.serving.request import Request, check_sampling
 from slotwise.serving.rope import dynamic_rope
-from slotwise.serving.runner import NO_TOKEN, Runner, why_eager
+from slotwise.serving.runner import Runner, why_eager
 from slotwise.serving.scheduler import Plan, Scheduler
 from slotwise.serving.stats import Stats, counting_experts
 from slotwise.serving.weight_watch import WeightWatch
@@ -210,7 +210,7 @@ class Engine:
                 self.stats.prefill_tokens += count
                 self._scheduler.publish(request)
             if request.uncached == 0:
-                self._give(request, token)
+                self._give(request, [token])
                 advanced.append(request)
         return advanced
 
@@ -224,15 +224,18 @@ class Engine:
         with counting_experts(self._model, self.stats):
             rows = self._runner.decode(requests, steps)
         for request, tokens in zip(requests, rows, strict=True):
-            for token in tokens:
-                if token != NO_TOKEN:
-                    request.cached += 1
-                    self._give(request, token)
+            request.cached += len(tokens)
+            self._give(request, tokens)
         return requests
 
-    def _give(self, request: Request, token: int) -> None:
-        request._add(token)
-        self.stats.generated_tokens += 1
+    def _give(self, request: Request, tokens: list[int]) -> None:
+        """Only the last can end the request: the device retires a row at once."""
+        request.output += tokens
+        self.stats.generated_tokens += len(tokens)
+        if request.output[-1] in request.stop_tokens:
+            request.finish_reason = "stop"
+        elif request.tokens_to_go == 0:
+            request.finish_reason = "length"
 
     def _settle(self, request: Request) -> None:
         if request.done:
@@ -257,7 +260,7 @@ class Engine:
         if ids.ndim != 1 or ids.is_floating_point():
             raise ValueError("a prompt is a flat list of integer token ids")
         # On a GPU, an id out of range would end every request with a device assertion.
-        vocabulary = self._model.get_input_embeddings().weight.shape[0]
+        vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
         for extreme in ids.aminmax():
             whole_number("a token id", int(extreme), 0, vocabulary - 1)
         return ids.tolist()

@@ -56,13 +56,6 @@ class Request:
             return SamplingMode.GREEDY
         return SamplingMode.TOP_P if self.top_p < 1 else SamplingMode.TEMPERATURE
 
-    def _add(self, token: int) -> None:
-        self.output.append(token)
-        if token in self.stop_tokens:
-            self.finish_reason = "stop"
-        elif self.tokens_to_go == 0:
-            self.finish_reason = "length"
-
 
 def check_sampling(temperature: float, top_p: float) -> None:
     if not 0 <= temperature < math.inf:

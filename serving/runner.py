@@ -17,7 +17,7 @@ from slotwise.serving.rope import dynamic_rope
 from slotwise.serving.sampling import SamplingMode, sample
 from slotwise.serving.scheduler import Plan
 
-NO_TOKEN = -1
+_NO_TOKEN = -1
 
 
 class _Rows(NamedTuple):
@@ -91,13 +91,14 @@ class Runner:
         return rows.sample(logits, _mode(list(plan)), step.positions[last]).tolist()
 
     def decode(self, requests: list[Request], steps: int) -> list[list[int]]:
-        """Runs several steps before it looks. Each row's tokens, NO_TOKEN where it was idle."""
+        """Runs several steps before it looks. Returns the tokens of each row."""
         self._load(requests)
         graph = self._graph(_mode(requests))
         sampled = self._rows.last_token.new_empty(steps, len(requests))
         for one_step in sampled:
             one_step.copy_(graph.replay()[: len(requests)])
-        return _collect(sampled).T.tolist()
+        rows = _collect(sampled).T.tolist()
+        return [[token for token in row if token != _NO_TOKEN] for row in rows]
 
     def _load(self, requests: list[Request]) -> None:
         """Tells the device about its rows, unless they are those of the last decode."""
@@ -123,7 +124,7 @@ class Runner:
             logits = self._logits(tokens, step)
         sampled = self._rows.sample(logits, mode, step.positions)
         tokens.copy_(torch.where(step.active, sampled, tokens))
-        result = torch.where(step.active, sampled, NO_TOKEN)
+        result = torch.where(step.active, sampled, _NO_TOKEN)
         step.retire(sampled)
         return result
 

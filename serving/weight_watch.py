@@ -1,6 +1,7 @@
 """Notices when a model's weights change, so that no prefix or graph outlives them."""
 
 import hashlib
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -19,7 +20,7 @@ class WeightWatch:
     def __init__(self, model: PreTrainedModel) -> None:
         self.name = 0, b""
         self._model = model
-        self._adapted: dict[str, torch.nn.Module] = {}
+        self._adapted: dict[str, Any] = {}
         self._seen_at_a_glance: list[object] = []
         self._base: list[tuple[int, int]] = []
         self._storage: list[torch.Tensor] = []

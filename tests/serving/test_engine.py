@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from slotwise.serving import Engine, attach
-from tests.serving.tiny import FAMILIES, VOCABULARY, alone, random_prompts, tiny_model
+from tests.serving.tiny import (
+    FAMILIES,
+    VOCABULARY,
+    alone,
+    assert_nothing_leaked,
+    random_prompts,
+    tiny_model,
+)
 
 PROMPTS = random_prompts(11, 1, 4, 23, 8)
-
-
-def assert_nothing_leaked(engine):
-    engine.clear_prefixes()
-    assert not engine.busy
-    assert (engine.cache.request_ids, engine.cache.free_pages) == ([], engine.cache.num_pages)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from slotwise.serving import Engine
+from tests.conftest import HAS_GPU
 from tests.kvcache.replay import Traffic, record_graphs
-from tests.serving.test_engine import assert_nothing_leaked
-from tests.serving.tiny import alone, random_prompts, tiny_model
+from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
 PROMPTS = random_prompts(3, 6, 5)
 
@@ -57,6 +57,7 @@ def test_sampling_inside_a_graph_draws_what_eager_steps_draw(device, recorder):
     assert run(kernels="triton", burst=4) == run(kernels="torch", capture=False)
 
 
+@pytest.mark.skipif(HAS_GPU, reason="counts launches in Triton's interpreter")
 def test_a_steady_step_has_no_upload_and_no_read_back(recorder):
     """A burst's whole traffic is the one copy of its tokens, however many steps it has."""
     engine = Engine(tiny_model(), num_pages=32, page_size=4, max_batch=4, burst=6, kernels="triton")
@@ -70,6 +71,20 @@ def test_a_steady_step_has_no_upload_and_no_read_back(recorder):
         engine.step()
     assert (burst.counts["uploads"], burst.counts["read_backs"]) == (0, 1)
     assert [len(request.output) for request in requests] == [1 + 6 + 6] * 3
+
+
+@pytest.mark.gpu
+def test_a_burst_waits_only_for_the_event_behind_its_tokens():
+    engine = Engine(tiny_model(device="cuda", head_dim=64).bfloat16(), num_pages=32)
+    requests = [engine.submit(prompt, 30, temperature=1, top_p=0.9) for prompt in PROMPTS]
+    engine.step()
+    engine.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        engine.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [len(request.output) for request in requests] == [1 + 8 + 8] * 3
 
 
 @pytest.mark.gpu
