@@ -34,6 +34,8 @@ def main() -> None:
         _fail(error.format_message(), error.exit_code)
     except (ValueError, OSError, PeerError) as error:
         _fail(str(error))
+    except MemoryError as error:
+        _fail(f"out of memory. {error}")
     except RuntimeError as error:
         from torch import OutOfMemoryError
 

@@ -1,6 +1,7 @@
 """`slotwise generate`: from options to an engine with requests in it."""
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -54,6 +55,9 @@ def generate(
     if kernels == "triton" and place.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # read when transformers imports triton, just below
 
+    from safetensors import SafetensorError
+    from transformers.utils.logging import disable_progress_bar
+
     from slotwise.kvcache.sizes import parse_size
     from slotwise.serving.cli.output import Job, print_json, print_summary, print_text
     from slotwise.serving.engine import Engine
@@ -64,17 +68,23 @@ def generate(
     check_sampling(temperature, top_p)
     if memory is not None:
         parse_size(memory, whole=2**40)
+    if not sys.stderr.isatty():
+        disable_progress_bar()
+    model = os.path.expanduser(model)
     config, tokenizer = _open(model)
     jobs = [Job(text, _encode(tokenizer, text, raw)) for text in prompts or [DEFAULT_PROMPT]]
 
-    loaded = load_model(
-        model,
-        experts=experts,
-        expert_cache=expert_cache,
-        weights=weights,
-        dtype=_choose_dtype(dtype, place, config, streamed=bool(experts or weights)),
-        device=str(place),
-    )
+    try:
+        loaded: Any = load_model(
+            model,
+            experts=experts,
+            expert_cache=expert_cache,
+            weights=weights,
+            dtype=_choose_dtype(dtype, place, config, streamed=bool(experts or weights)),
+            device=str(place),
+        )
+    except SafetensorError as error:
+        raise ValueError(f"the weights of {model!r} are damaged: {error}") from error
     try:
         lengths = [len(job.token_ids) + max_new_tokens - 1 for job in jobs]
         engine = Engine(
@@ -141,7 +151,7 @@ def _open(name: str) -> "tuple[PreTrainedConfig, PreTrainedTokenizerBase]":
 
 
 def _encode(tokenizer: "PreTrainedTokenizerBase", text: str, raw: bool) -> list[int]:
-    text.encode()  # bytes that are not UTF-8 raise a ValueError here, and a TypeError later
+    text.encode()  # names bytes that are not UTF-8, which the tokenizer would not
     if raw or not tokenizer.chat_template:
         return tokenizer(text).input_ids
     chat = [{"role": "user", "content": text}]
