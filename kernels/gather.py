@@ -47,4 +47,5 @@ def gather_torch(
     page_size = k_pages.shape[1]
     token = torch.arange(length, device=pages.device)
     source = pages[token // page_size], token % page_size
-    return k_pages[source], v_pages[source]
+    k, v = (as_bytes(pool)[source].view(pool.dtype) for pool in (k_pages, v_pages))
+    return k, v

@@ -29,7 +29,7 @@ def _locate(
     num_pages = tl.load(indptr + row + 1) - first_index
     length = (num_pages - 1) * PAGE_SIZE + tl.load(last_page_len + row)
     position = length - (end_token - token)
-    stored = (token < end_token) & (position >= 0)
+    stored = (token >= tl.load(qo_indptr)) & (token < end_token) & (position >= 0)
     page = tl.load(indices + first_index + position // PAGE_SIZE, stored, other=-1)
     place = tl.where(page >= 0, page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE, -1)
     tl.store(places + token, place, token < num_tokens)
@@ -43,7 +43,7 @@ def locate(
     page_size: int,
     num_tokens: int,
 ) -> torch.Tensor:
-    """Each token's `page * page_size + offset`; -1 past `qo_indptr[-1]` and in empty rows."""
+    """Each token's `page * page_size + offset`; -1 if it is in no row, or an empty one."""
     places = indices.new_empty(num_tokens, dtype=torch.int64)
     launch(
         _locate, (ceil_div(num_tokens, _BLOCK),),
@@ -66,7 +66,7 @@ def locate_torch(
     row = torch.searchsorted(qo_indptr[1:-1], token, right=True)
     lengths = (indptr.diff() - 1) * page_size + last_page_len
     position = lengths[row] - (qo_indptr[row + 1] - token)
-    stored = (token < qo_indptr[-1]) & (position >= 0)
+    stored = (token >= qo_indptr[0]) & (token < qo_indptr[-1]) & (position >= 0)
     pages = torch.full_like(token, -1)
     pages[stored] = indices[(indptr[row] + position // page_size)[stored]].long()
     return torch.where(pages >= 0, pages * page_size + position % page_size, -1)

@@ -37,6 +37,8 @@ def locate(
     num_tokens: int,
     kernels: str,
 ) -> torch.Tensor:
+    if not len(last_page_len):
+        raise ValueError("there are no rows")
     arrays = (array.contiguous() for array in (qo_indptr, indptr, indices, last_page_len))
     return KERNEL_SETS[choose(kernels, indices.device)].locate(*arrays, page_size, num_tokens)
 

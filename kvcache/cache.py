@@ -177,10 +177,11 @@ class PagedKvCache:
         lengths = self._ledger.reserve(slots, counts)
 
         qo_indptr = np.concatenate([[0], counts.cumsum()])
-        inputs = upload(slots, self.device), upload(qo_indptr, self.device)
-        arrays = StepArrays.empty(*inputs, int(qo_indptr[-1]), self._ledger.pages(lengths))
         longest = max(counts.max(), ceil_div(lengths.max(), self.page_size))
-        self._kernels.step(self._table, arrays, int(longest))
+        with self._ledger.launching(slots):
+            inputs = upload(slots, self.device), upload(qo_indptr, self.device)
+            arrays = StepArrays.empty(*inputs, int(qo_indptr[-1]), self._ledger.pages(lengths))
+            self._kernels.step(self._table, arrays, int(longest))
         self._epoch += 1
         return Step(self, arrays, Batch(self._metadata(arrays), qo_indptr, lengths), slots)
 
@@ -211,12 +212,12 @@ class PagedKvCache:
         """
         fan = whole_number("tokens_per_row", tokens_per_row, 1, MAX_TOKENS_PER_ROW)
         rows = self._count_decode_rows()
+        self._rows.arrays(rows, fan)  # may be refused, so it comes before any change
         if capturing(self.device):
             self._ledger.blind = True
             return self._launch_decode(
                 rows, fan, np.full(rows, self._table.longest), self._table.longest
             )
-        self._rows.arrays(rows, fan)  # may be refused, so it comes before any change
         return self._launch_decode(
             rows, fan, self._ledger.reserve(self._rows.slots_cpu[:rows], fan)
         )
@@ -284,9 +285,9 @@ class PagedKvCache:
         supervised: bool = False,
     ) -> Step:
         arrays, slots = self._rows.arrays(rows, fan), self._rows.slots_cpu[:rows]
-        self._kernels.step(
-            self._table, arrays, ceil_div(ceiling or int(lengths.max()), self.page_size)
-        )
+        longest = ceil_div(ceiling or int(lengths.max()), self.page_size)
+        with self._ledger.launching(slots):
+            self._kernels.step(self._table, arrays, longest)
         self._epoch = self._decode_epoch = self._epoch + 1
         exact = ceiling is None and bool(self._ledger.exact[slots].all())
         if exact and fan > 1:

@@ -5,8 +5,9 @@ import torch
 
 from slotwise.kernels.slot_table import SlotTable
 from slotwise.kernels.step import StepArrays
+from slotwise.kvcache import transfer
 from slotwise.kvcache.checks import INT32_MAX
-from slotwise.kvcache.transfer import upload
+from slotwise.kvcache.errors import KvCacheError
 
 
 class DecodeRows:
@@ -23,7 +24,7 @@ class DecodeRows:
         self.count = count
         if self.slots_cpu.tolist() != (padded := slots + [-1] * (self._max_rows - len(slots))):
             self.slots_cpu = np.array(padded)
-            self.slots.copy_(upload(padded, self.slots.device))
+            self.slots.copy_(transfer.upload(padded, self.slots.device))
 
     def remove(self, slot: int) -> None:
         """Turn the slot's row into padding. The other rows keep their places."""
@@ -52,6 +53,8 @@ class DecodeRows:
 
     @torch.inference_mode(False)
     def _allocate(self, fan: int) -> StepArrays:
+        if transfer.capturing(self.slots.device):  # they would be filled only by a replay
+            raise KvCacheError("run one decode_step like it before capturing one")
         entries = self._max_rows * fan
         pages = entries * self._table_width
         if pages > INT32_MAX:

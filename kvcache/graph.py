@@ -35,8 +35,13 @@ class CudaRecorder:
             finally:
                 caller.wait_stream(self._stream)
             # Other threads may use the GPU meanwhile, as one that streams weights does.
-            with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
-                work()
+            try:
+                with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
+                    work()
+            except BaseException:
+                # torch refuses a pool whose last graph has died, as this one may be.
+                self._memory = torch.cuda.graph_pool_handle()
+                raise
         return graph.replay
 
 
@@ -57,7 +62,8 @@ class DecodeGraph(Generic[Result]):
     to match. So `run_step` must keep its state in tensors that outlive it, and must leave a row's
     state alone where `step.active` is False. Before a capture it runs with every row idle.
 
-    On a CPU, or with `capture=False`, it runs eagerly. Either way a row with no room stalls.
+    On a CPU, with torch kernels or with `capture=False`, it runs eagerly. Either way a row with no
+    room, in the pool or below `max_seq_len`, stalls.
     """
 
     def __init__(
@@ -69,6 +75,7 @@ class DecodeGraph(Generic[Result]):
     ) -> None:
         self._cache, self._run_step = cache, run_step
         self._fan = whole_number("tokens_per_row", tokens_per_row, 1, MAX_TOKENS_PER_ROW)
+        capture = capture and cache.kernels == "triton"  # the twins read back
         self._recorder = recorder_for(cache.device) if capture else None
         self._captures: dict[tuple[int, int], _Capture] = {}
 
@@ -92,6 +99,9 @@ class DecodeGraph(Generic[Result]):
         )
         if (rows, ceiling) not in self._captures:
             self._captures[rows, ceiling] = self._capture(self._recorder, lengths, ceiling)
+            # A look-up in the warm-up would have wiped the charge, and capturing waited anyway.
+            cache._ledger.catch_up()
+            lengths = cache._ledger.reserve(cache._rows.slots_cpu[:rows], fan, stall=True)
         capture = self._captures[rows, ceiling]
         cache._pool.attention.before_replay(capture.step._batch, lengths.repeat(fan))
         capture.replay()

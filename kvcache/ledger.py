@@ -1,6 +1,7 @@
 """What the host knows about the slot table without asking the device."""
 
 import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -76,6 +77,15 @@ class Ledger:
                 return self._charge(slots, counts, stall)
         self.catch_up()  # only exact figures may refuse a step
         return self._charge(slots, counts, stall)
+
+    @contextlib.contextmanager
+    def launching(self, slots: np.ndarray) -> Iterator[None]:
+        """If a step that was charged fails to launch, its lengths are only upper bounds."""
+        try:
+            yield
+        except BaseException:
+            self.exact[slots] = False
+            raise
 
     def shrink(self, slot: int, length: int) -> None:
         held, kept = (ceil_div(n, self._table.page_size) for n in (self.lengths[slot], length))

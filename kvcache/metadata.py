@@ -36,6 +36,8 @@ class FlashInferKvMetadata:
         check_tensor("paged_kv_indices", indices, (None,), int32, None)
         check_tensor("paged_kv_last_page_len", last_page_len, (None,), int32, indices.device)
         check_tensor("paged_kv_indptr", indptr, (len(last_page_len) + 1,), int32, indices.device)
+        if not len(last_page_len):
+            raise ValueError("the metadata has no rows")
         self.page_size = whole_number("page_size", page_size, 1)
         self._arrays: Csr | None = (
             indptr.contiguous(),

@@ -18,8 +18,9 @@ from slotwise.kvcache.checks import (
     one_of,
     positive_number,
 )
+from slotwise.kvcache.errors import KvCacheError
 from slotwise.kvcache.metadata import FlashInferKvMetadata
-from slotwise.kvcache.transfer import read_back, upload
+from slotwise.kvcache.transfer import capturing, read_back, upload
 
 # K and V pools, or one tensor that holds them on axis 1, as FlashInfer takes them.
 Pages = tuple[torch.Tensor, torch.Tensor] | torch.Tensor
@@ -39,7 +40,7 @@ def append_kv(
 ) -> None:
     """Store `k[qo_indptr[i] : qo_indptr[i + 1]]`, and `v` alike, as the last tokens of row i.
 
-    `metadata` already counts them. By default a row has one. Tokens past `qo_indptr[-1]`, and
+    `metadata` already counts them. By default a row has one. Tokens outside `qo_indptr`, and
     those of an empty row, are padding and write nothing. Nothing waits for the device.
     """
     k_pages, v_pages = (token_major(x, layout) for x in _checked(pages, metadata, layout))
@@ -80,6 +81,8 @@ def paged_attention(
     """
     k_pages, v_pages = _checked(pages, metadata, layout)
     _check_scales(k_pages, k_scale, v_scale)
+    if capturing(k_pages.device):
+        raise KvCacheError("paged_attention plans on the host, so a graph cannot hold it")
     batch = _batch(metadata, qo_indptr)
     tokens = int(batch.qo_indptr_cpu[-1])
     given = tokens if qo_indptr is None else max(tokens, len(q))

@@ -25,6 +25,8 @@ class PrefixIndex:
 
     Tokens are compared, not only their hashes. K and V also depend on the weights, so give each
     set of weights, such as each version of an adapter, its own `namespace`.
+
+    Indexed pages are out of the pool until evicted, so `clear` an index before you drop it.
     """
 
     @torch.inference_mode(False)
@@ -81,15 +83,16 @@ class PrefixIndex:
     def evict(self, pages: int) -> bool:
         """Drop pages that no request uses, least recently used first, until `pages` are free.
 
-        Returns whether that many are.
+        Returns whether that many are. If they cannot be, nothing is dropped.
         """
         while not self._cache.has_room(pages):
             if not self._entries:
                 return False
             unused = self._unused_handles()
             victims = (key for key, entry in self._entries.items() if unused[entry.handle])
-            keys = list(itertools.islice(victims, pages - self._cache._ledger.free_pages))
-            if not keys:
+            missing = pages - self._cache._ledger.free_pages
+            keys = list(itertools.islice(victims, missing))
+            if len(keys) < missing:
                 return False
             self._drop(keys)
         return True

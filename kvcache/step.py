@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from slotwise.kernels.step import StepArrays
+from slotwise.kvcache import transfer
 from slotwise.kvcache.batch import AttentionOptions, Batch
 from slotwise.kvcache.checks import INDEX_DTYPES, check_queries, check_tensor
-from slotwise.kvcache.errors import StaleStep
+from slotwise.kvcache.errors import KvCacheError, StaleStep
 
 if TYPE_CHECKING:
     from slotwise.kvcache.cache import PagedKvCache
@@ -53,6 +54,8 @@ class Step:
         self._check_current()
         _ = self.metadata.arrays  # closed metadata is refused before anything is written
         pool = self._cache._pool
+        if self._batch.ceiling is None and transfer.capturing(pool.device):
+            raise KvCacheError("attention can be captured only together with its `decode_step`")
         layer = pool.checked_layer(layer)
         check_queries(q, self.num_tokens, pool.tokens[layer][0], (pool.dtype,))
         shape = self.num_tokens, pool.heads, pool.head_dim

@@ -6,19 +6,23 @@ Shapes come from the host's bounds and lengths from the device: nothing is read 
 """
 
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from slotwise.kernels.append import FP8
+from slotwise.kernels.append import FP8, as_bytes
 from slotwise.kvcache.batch import AttentionOptions, Batch
 from slotwise.kvcache.transfer import upload
 
 # These two bound the memory that one call to the dense kernel takes.
 _QUERIES_AT_ONCE = 256
 _KEYS_AT_ONCE = 1 << 18
+# cuDNN builds a plan for each new length, which in decoding is every step.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Group(NamedTuple):
@@ -122,13 +126,14 @@ def _fetch(
 ) -> torch.Tensor:
     """The tokens at `places` as `[rows, heads, keys, dim]`."""
     _, page_size, heads, head_dim = pages.shape
+    stored = as_bytes(pages)
     if pages.is_contiguous():  # whole tokens copy several times faster than indexed elements
-        found = torch.embedding(pages.view(-1, heads * head_dim), places)
+        found = torch.embedding(stored.view(-1, heads * head_dim), places)
         found = found.view(*places.shape, heads, head_dim)
     else:
-        found = pages[places // page_size, places % page_size]
+        found = stored[places // page_size, places % page_size]
     if pages.dtype == FP8:
-        found = found.to(dtype) * scale
+        found = found.view(FP8).to(dtype) * scale
     return found.transpose(1, 2)
 
 
@@ -163,9 +168,10 @@ def _dense(
     """All are `[rows, heads, tokens, dim]`."""
     group = q.shape[1] // k.shape[1]
     if options.soft_cap is None:
-        return scaled_dot_product_attention(
-            q, k, v, visible, scale=options.scale, enable_gqa=group > 1
-        )
+        with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else nullcontext():
+            return scaled_dot_product_attention(
+                q, k, v, visible, scale=options.scale, enable_gqa=group > 1
+            )
     k, v = (part.repeat_interleave(group, dim=1).float() for part in (k, v))
     scores = options.soft_cap * torch.tanh(q.float() @ k.mT * (options.scale / options.soft_cap))
     if visible is not None:

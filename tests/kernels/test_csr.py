@@ -47,3 +47,4 @@ def test_locate_skips_padding_and_rows_without_tokens_or_pages(run, device):
         for at in range(length - count, length)
     ]
     assert run.locate(qo_indptr, *csr, 4, sum(counts) + 3).tolist() == [*expected, -1, -1, -1]
+    assert run.locate(qo_indptr + 2, *csr, 4, 4).tolist() == [-1, -1, *expected[:2]]

@@ -1,4 +1,5 @@
 import dataclasses
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -153,6 +154,19 @@ def test_a_stale_step_is_refused(device, change):
     with pytest.raises(StaleStep):
         step.rollback(step.positions)
     assert snapshot(cache) == before
+
+
+@pytest.mark.parametrize("take", [lambda cache: cache.step({1: 4}), lambda c: c.decode_step(4)])
+def test_a_step_that_fails_to_launch_misleads_no_later_fork(cache, monkeypatch, take):
+    fill(cache, {1: 4, 2: 4})
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            cache, "_kernels", cache._kernels._replace(step=Mock(side_effect=MemoryError))
+        )
+        with pytest.raises(MemoryError):
+            take(cache)
+    assert cache.fork(1, 3).position == 4
+    assert_pages_accounted(cache)
 
 
 def test_a_finished_request_keeps_its_slot_but_takes_no_step(cache):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from slotwise.kvcache import DecodeGraph
+from slotwise.kvcache import DecodeGraph, KvCacheError, own_pool, paged_attention, transfer
 from slotwise.kvcache import cache as cache_module
-from tests.kvcache.reference import HEAD_DIM, assert_pages_accounted, make_cache
+from tests.kvcache.reference import HEAD_DIM, assert_pages_accounted, make_cache, random_qkv
 from tests.kvcache.replay import record_graphs
 
 VOCABULARY = 50
@@ -115,6 +115,38 @@ def test_after_a_callers_own_capture_the_host_trusts_no_bound(device, monkeypatc
             replay()
         assert not cache.has_room(1)
         assert cache.stalled() == [0]
+
+
+def test_a_look_up_in_the_warm_up_does_not_hide_the_step(device, monkeypatch):
+    record_graphs(monkeypatch)
+    cache, seen = make_cache(device, "triton"), []
+    TinyModel(cache, [4])
+    DecodeGraph(cache, lambda step: seen or seen.append(cache.free_pages)).replay()
+    assert_pages_accounted(cache)
+    assert cache.fork(0, 1).position == 5
+
+
+def test_what_a_graph_would_freeze_is_refused(device, monkeypatch):
+    cache = make_cache(device, "triton")
+    TinyModel(cache, [4])
+    step, tensors = cache.decode_step(), random_qkv(cache, 1)
+    for module in transfer, cache_module, own_pool:
+        monkeypatch.setattr(module, "capturing", lambda device: True)
+    for message, action in {
+        "together with its `decode_step`": lambda: step.attend(0, *tensors),
+        "run one decode_step like it": lambda: cache.decode_step(2),
+        "uploads its batch": lambda: cache.step({0: 1}),
+        "plans on the host": lambda: paged_attention(
+            tensors[0], cache.layer_pages(0), step.metadata
+        ),
+    }.items():
+        with pytest.raises(KvCacheError, match=message):
+            action()
+
+
+def test_the_twins_are_never_captured(device, monkeypatch):
+    record_graphs(monkeypatch)
+    assert not DecodeGraph(make_cache(device, "torch"), print).captures
 
 
 def test_the_recorder_refuses_a_read_back(device, monkeypatch):

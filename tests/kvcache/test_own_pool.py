@@ -58,6 +58,9 @@ def test_bad_arguments_are_refused(device):
         append_kv(x.half(), x.half(), pool, metadata)
     with pytest.raises(ValueError, match="row 0 has 3 queries but only 2 keys"):
         paged_attention(x, pool, metadata, torch.tensor([0, 3, 3, 3]))
+    indptr, indices, _ = metadata.arrays
+    with pytest.raises(ValueError, match="no rows"):
+        FlashInferKvMetadata(indptr[:1], indices, indices[:0], 4)
     shifted = FlashInferKvMetadata(metadata.paged_kv_indptr + 1, *metadata.arrays[1:], 4)
     with pytest.raises(ValueError, match="must start at 0"):
         paged_attention(x, pool, shifted)

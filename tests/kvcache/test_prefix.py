@@ -51,7 +51,9 @@ def test_eviction_takes_the_end_of_the_least_recent_prefix_and_spares_pages_in_u
     cache.acquire(1)
     prefixes.reuse(1, PROMPT[:9])
     assert not prefixes.evict(7)
-    assert (cache.free_pages, len(prefixes)) == (6, 2)
+    assert (cache.free_pages, len(prefixes)) == (4, 4)
+    assert prefixes.evict(6)
+    assert hits(cache, prefixes, PROMPT) == 8
 
 
 def test_pages_under_several_namespaces_are_all_given_back(cache):
