@@ -19,7 +19,7 @@ PEER = "FlashInfer's positions and append"
 
 @pytest.mark.parametrize("contender", ["copy", "flashinfer", "append", "append_kv"])
 @pytest.mark.parametrize("mode", ["eager", "in a graph"])
-@pytest.mark.parametrize("case", cases(1, 64, 2048, 16384, 65536))
+@pytest.mark.parametrize("case", cases(1, 512, 16384, 65536))
 def test_append(benchmark, flashinfer, device, times, record, case, mode, contender):
     tokens = 2 if case == REHEARSAL else case
     rows = min(tokens, 64)

@@ -122,16 +122,10 @@ def test_one_decode_step(
     fastest = min(PEERS, key=lambda peer: times[case, peer])
     work, theirs = f"Bookkeeping of a decode step, batch {rows}, {contender}", times[case, fastest]
     target = 10 if graph else 2
-    record(
-        work,
-        theirs / ours,
-        "x",
-        peer="NumPy CSR and a plan",
-        at_least=target,
-        fastest=fastest,
-        peer_us=theirs,
-    )
-    record(work, ours, "µs", at_most=10 if graph and rows == 256 else None)
+    details = {"microseconds": ours, "peer_microseconds": theirs, "peer_call": fastest}
+    record(work, theirs / ours, "x", peer="NumPy CSR and a plan", at_least=target, **details)
+    if graph and rows == 256:
+        record(work, ours, "µs", at_most=10)
 
 
 @pytest.mark.parametrize("case", cases("8 GiB"))
