@@ -147,7 +147,16 @@ def _open(name: str) -> "tuple[PreTrainedConfig, PreTrainedTokenizerBase]":
             f"found no model {name!r}: it is not a folder, and the hub did not give it "
             "(check the name, your login and the network)"
         ) from error
-    return config, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, clean_up_tokenization_spaces=False
+        )
+    except ValueError as error:
+        raise ValueError(f"{name!r} has no usable tokenizer: {error}") from error
+    # For some families transformers makes up an empty one when the files are missing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{name!r} has no usable tokenizer: its files are missing")
+    return config, tokenizer
 
 
 def _encode(tokenizer: "PreTrainedTokenizerBase", text: str, raw: bool) -> list[int]:

@@ -87,6 +87,8 @@ def print_summary(stats: dict) -> None:
 
 def _run_until(done: Callable[[], bool], engine: Engine, jobs: list[Job]) -> None:
     """Shows progress: a live line on a terminal, and now and then a line in a log."""
+    if done():
+        return
     console = Console(stderr=True)
     logged = time.monotonic()
     with console.status(_progress(engine, jobs)) as status:

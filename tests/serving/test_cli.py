@@ -156,6 +156,14 @@ def test_damaged_weights_get_one_line(slotwise, saved, tmp_path):
     assert ("weights" in line, run.status) == (True, 1)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_folder_without_a_tokenizer_gets_one_line(slotwise, family, tmp_path):
+    tiny_model(family).config.save_pretrained(tmp_path)
+    run = slotwise("generate", "--model", tmp_path)
+    (line,) = run.err.splitlines()
+    assert ("no usable tokenizer" in line, run.status) == (True, 1)
+
+
 def test_doctor_names_what_is_missing_and_how_to_mend_it(slotwise, monkeypatch):
     monkeypatch.setattr(doctor, "_LIBRARIES", {"torch": "torch", "triton": "triton"})
     run = slotwise("doctor")
