@@ -78,7 +78,7 @@ class Engine:
             **cache_options,
         )
 
-        self.eager_reason = why_eager(model)
+        self.eager_reason = why_eager(model, self.cache)
         if capture and self.eager_reason:
             warnings.warn(f"decoding eagerly: {self.eager_reason}", stacklevel=2)
         capture = capture and not self.eager_reason

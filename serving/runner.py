@@ -44,10 +44,12 @@ class _Rows(NamedTuple):
         return sample(logits, mode, temperature, top_p, seed, positions)
 
 
-def why_eager(model: PreTrainedModel) -> str | None:
+def why_eager(model: PreTrainedModel, cache: PagedKvCache) -> str | None:
     """Why the model's decode step cannot be captured, if it cannot."""
     if hasattr(model, "streamed_experts"):
         return "streamed experts need the host at every layer"
+    if cache.device.type == "cuda" and cache.kernels == "torch":
+        return "the torch kernels read back from the device"
     if dynamic_rope(model):
         return "dynamic RoPE reads positions back from the device"
     config = model.config.get_text_config(decoder=True)
