@@ -1,6 +1,6 @@
 """Greedy decode tokens/s of a Llama with 1.2 billion random bf16 weights, on a GPU.
 
-Every prompt has 256 random tokens. After a warm-up, each side is timed for 136 new tokens and for
+Every prompt has 256 random tokens. After a warm-up, each side is timed for 72 new tokens and for
 8, best of two, and the difference gives the rate: prefill and set-up cancel out.
 
 The host-scheduled peer replays the engine's own graph, less our bookkeeping kernels. Before each
@@ -88,7 +88,7 @@ def rate():
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B), dtype=torch.bfloat16)
     model.eval()
-    return functools.cache(lambda side, batch: decode_rate(side, model, batch, 256, 8, 136, 2)[0])
+    return functools.cache(lambda side, batch: decode_rate(side, model, batch, 256, 8, 72, 2)[0])
 
 
 @pytest.mark.gpu

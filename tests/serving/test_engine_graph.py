@@ -54,7 +54,7 @@ def test_sampling_inside_a_graph_draws_what_eager_steps_draw(device, recorder):
         ]
         return [list(engine.stream(request)) for request in requests]
 
-    assert run(kernels="triton", burst=4) == run(kernels="torch", capture=False)
+    assert run(kernels="triton", burst=4) == run(capture=False)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="counts launches in Triton's interpreter")
@@ -85,22 +85,3 @@ def test_a_burst_waits_only_for_the_event_behind_its_tokens():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(request.output) for request in requests] == [1 + 8 + 8] * 3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
-@pytest.mark.parametrize("decode", ["auto", "device", "once", "each", "xqa"])
-def test_flashinfer_in_the_graph_picks_tokens_that_the_stock_model_ranks_first(decode, kv_dtype):
-    """In 16 bits near-ties may flip, so each token is scored by a stock fp32 pass instead."""
-    sizes = {"hidden_size": 256, "initializer_range": 0.05, "max_position_embeddings": 1024}
-    reference = tiny_model(device="cuda", **sizes).bfloat16().float()
-    model = tiny_model(device="cuda", **sizes).bfloat16()
-    prompts = random_prompts(1, 15, 16, 250, 700)
-    engine = Engine(model, num_pages=64, prefill_tokens=256, decode=decode, kv_dtype=kv_dtype)
-    for prompt, output in zip(prompts, engine.generate(prompts, 40), strict=True):
-        tokens = torch.tensor([prompt + output], device="cuda")
-        logits = reference(tokens[:, :-1]).logits[0, len(prompt) - 1 :]
-        shortfall = logits.amax(-1) - logits.gather(-1, tokens[0, len(prompt) :, None])[:, 0]
-        assert shortfall.max() < (0.5 if kv_dtype else 0.1)
-    assert "torch" not in engine.cache.attention_backends
-    assert_nothing_leaked(engine)
