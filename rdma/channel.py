@@ -1,5 +1,6 @@
 """A TCP connection, plain or TLS, whose waits end at a deadline."""
 
+import ipaddress
 import os
 import select
 import socket
@@ -45,6 +46,7 @@ class Channel:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAD_PEER_SECONDS // 2)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _DEAD_PEER_SECONDS // 6)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_PEER_SECONDS * 1000)
+        unpace_loopback(sock)
 
     @classmethod
     def dial(cls, address: Address, deadline: Deadline, tls: ssl.SSLContext | None) -> Self:
@@ -141,6 +143,13 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+
+
+def unpace_loopback(sock: socket.socket) -> None:
+    """Loopback has no congestion, and where BBR is the default its pacing only slows it."""
+    if ipaddress.ip_address(sock.getsockname()[0]).is_loopback:
+        with suppress(OSError):  # some sandboxes have no such option
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def _lost(fault: OSError) -> LinkLost:

@@ -20,6 +20,7 @@ from pathlib import Path
 
 from slotwise.rdma import ExpertServer, WeightServer
 from slotwise.rdma.address import Address
+from slotwise.rdma.channel import unpace_loopback
 from slotwise.rdma.devices import open_devices
 from tests.rdma import samples
 
@@ -128,6 +129,7 @@ def main(listen):
         print(Address(*listener.getsockname()), flush=True)
         while True:
             connection, _ = listener.accept()
+            unpace_loopback(connection)
             with connection, Services(connection.getsockname()[0], connection) as services:
                 handlers = {name: getattr(services, name) for name in REQUESTS}
                 for line in connection.makefile("rb"):

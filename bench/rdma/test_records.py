@@ -1,7 +1,8 @@
 """Expert records from a server in another process into a registered region of 16 slots.
 
 Each figure is the median of 5 ratios, from runs of slotwise and of the peer taken in turn. The TCP
-peer streams the same records with `sendall` and `recv_into`, and sends no requests. The verbs peer
+peer streams the same records with `sendall` and `recv_into`, and sends no requests; on loopback
+both use Reno, and the ratio needs two free cores, as it halves when they share one. The verbs peer
 is `ib_read_bw` on the same rail with the same size. With no adapter, both run on Soft-RoCE in an
 emulated guest: that shows a gross fault, such as one read in flight, and says nothing about a real
 adapter. To measure between two hosts, see bench/rdma/far_end.py.

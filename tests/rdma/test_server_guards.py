@@ -103,6 +103,12 @@ def test_a_file_cut_short_under_the_server_fails_reads_and_not_the_server(store,
         assert fetch(server.address) == records[1, 1]
 
 
+def test_packing_over_a_served_store_leaves_the_server_the_old_one(records, tmp_path):
+    with ExpertServer(samples.make_store(tmp_path)) as server:
+        samples.make_store(tmp_path, seed=1)
+        assert fetch(server.address) == records[1, 1]
+
+
 def test_two_folders_of_one_name_are_refused(tmp_path):
     paths = [tmp_path / parent / "lora" / "adapter_model.safetensors" for parent in "ab"]
     with pytest.raises(ValueError, match="both be served as 'lora'"):
