@@ -60,7 +60,7 @@ def _lora_config(client: WeightClient) -> "LoraConfig":
     try:
         from peft import LoraConfig
     except ImportError:
-        raise ImportError("load_adapter needs PEFT: pip install 'slotwise[lora]'") from None
+        raise ImportError("load_adapter needs PEFT: pip install peft") from None
     settings = client.adapter_config
     if settings is None:
         raise ValueError(f"{client.name!r} at {client.address} comes with no adapter_config.json")

@@ -83,7 +83,8 @@ def _gpu() -> Iterator[Finding]:
     nvcc = shutil.which(f"{toolkit}/bin/nvcc") or shutil.which("nvcc")
     cuda = str(torch.version.cuda).replace(".", "-")
     yield _tool("nvcc", nvcc, f"apt-get install cuda-toolkit-{cuda}, or set CUDA_HOME")
-    yield _tool("ninja", shutil.which("ninja"), "apt-get install ninja-build")
+    ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
+    yield _tool("ninja", ninja, f"{_PIP} ninja")
     yield _tool("g++", shutil.which("g++"), "apt-get install g++")
 
 
