@@ -45,7 +45,9 @@ def peak_bytes():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def on_slotwise(prompts, options):
+def on_slotwise(prompts, options, spare_cores=0):
+    if spare_cores:
+        torch.set_num_threads(max(1, torch.get_num_threads() - spare_cores))
     model = load_model(GRANITE, dtype=torch.bfloat16, **options)
     runs = [workload.decode(model, [prompt], STEPS) for prompt in prompts]
     held, record = workload.parameter_bytes(model), 0
@@ -93,6 +95,7 @@ def measure(report):
         link = {"experts": address, "transport": "tcp"}
         ours = apart(on_slotwise, prompts, link | {"expert_cache": "25%"})
         resident = apart(on_slotwise, prompts, {})
+        sparing = apart(on_slotwise, prompts, link | {"expert_cache": "25%"}, 1)
         whole = apart(on_slotwise, prompts, link | {"expert_cache": "100%"})
     offload = apart(on_accelerate, prompts, ours.weight_bytes)
     assert ours.tokens == whole.tokens, "the size of the cache changed the tokens"
@@ -101,8 +104,8 @@ def measure(report):
         pairs = zip(ours.tokens, other.tokens, strict=True)
         return 100 * sum(mine == theirs for mine, theirs in pairs) / len(ours.tokens)
 
-    def beside(work, field, other, peer, scale=1, **target):
-        mine, theirs = getattr(ours, field) / scale, getattr(other, field) / scale
+    def beside(work, field, other, peer, scale=1, side=ours, **target):
+        mine, theirs = getattr(side, field) / scale, getattr(other, field) / scale
         report(work, mine / theirs, "x", peer=peer, ours=mine, theirs=theirs, **target)
 
     uses, reads = ours.total("uses"), ours.total("reads")
@@ -118,6 +121,8 @@ def measure(report):
     report("Granite, 25% cache: bytes read", moved, "MiB a token")
     beside(speed, "rate", resident, RESIDENT, at_least=0.45)
     beside(speed, "rate", offload, OFFLOAD)
+    beside(f"{speed}, a core left to the link", "rate", resident, RESIDENT, side=sparing)
+    beside(f"{speed}, a core left to the link", "rate", offload, OFFLOAD, side=sparing)
     return ours.runs[0].outputs[0]
 
 
@@ -135,7 +140,7 @@ def print_figure(work, value, unit, *, peer="", at_least=None, at_most=None, **s
 
 
 if __name__ == "__main__":
-    print("Running Granite four ways, which takes a few minutes.", flush=True)
+    print("Running Granite five ways, which takes a few minutes.", flush=True)
     answer = measure(print_figure)
     tokenizer = AutoTokenizer.from_pretrained(GRANITE, clean_up_tokenization_spaces=False)
     print(f"\n{workload.QUESTIONS[0]}\n{tokenizer.decode(answer)}")

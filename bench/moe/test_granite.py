@@ -2,7 +2,8 @@
 
 `slotwise serve-experts` runs on the same cores, over loopback TCP. Three chat prompts each get 40
 greedy decode steps, which alone are timed and counted. Each side has a process of its own, and its
-peak is that process's, loading and prefill included.
+peak is that process's, loading and prefill included. torch has its default threads, except that
+the rows that leave a core to the link give our side one fewer.
 
 The resident model runs on the same engine with transformers' own experts. accelerate may keep as
 many bytes of weights as we do, cache included, and runs stock `generate()`. Its files are in the
