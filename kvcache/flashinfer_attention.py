@@ -25,7 +25,6 @@ MAX_IDLE_PLANS = 64  # plans that a graph uses are kept besides these
 _FALL_BACKS = ("xqa", "device", "once", "each")
 _HEAD_DIMS = (64, 128, 256, 512)
 _LONGEST_WINDOW = 1 << 30  # FA2 adds lengths to it in 32 bits
-_CAPTURE_WHOLE_STEPS = "attention can be captured only together with its `decode_step`"
 
 
 class FlashInferAttention:
@@ -63,8 +62,6 @@ class FlashInferAttention:
         plan = self._chosen(batch, q, k_pages, options)
         if isinstance(plan, str):
             raise ValueError(plan)
-        if batch.ceiling is None and transfer.capturing(q.device):
-            raise RuntimeError(_CAPTURE_WHOLE_STEPS)
         if len(q) == 0:
             return q.new_empty(q.shape)
         q = q.detach()
@@ -100,8 +97,6 @@ class FlashInferAttention:
         return batch.plans[layer]
 
     def _choose(self, layer: Layer, batch: Batch) -> Plan | str:
-        if batch.ceiling is None and transfer.capturing(self._resources.device):
-            raise RuntimeError(_CAPTURE_WHOLE_STEPS)
         if reason := self._failure(PrefillPlan, layer):
             return f"FlashInfer could not be imported, built or run ({reason})"
         if not batch.steady:
