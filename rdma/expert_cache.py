@@ -110,9 +110,10 @@ class ExpertCache:
 
     def _start_reads(self, keys: deque[Key], prefetch: bool) -> None:
         """Takes keys from the front for as long as there is room."""
-        while keys and len(self._in_flight) < len(self._arena.region):
-            if not self._free and not self._evict(spare_guesses=prefetch):
-                return
+        wanted = min(len(keys), len(self._arena.region) - len(self._in_flight))
+        if wanted > len(self._free):
+            self._evict(wanted - len(self._free), spare_guesses=prefetch)
+        for _ in range(min(wanted, len(self._free))):
             key, slot = keys.popleft(), self._free[-1]
             place = self._arena.reserve(slot)
             try:
@@ -125,18 +126,15 @@ class ExpertCache:
             self._slot_of[key], self._in_flight[key] = self._free.pop(), transfer
             self._reads += 1
 
-    def _evict(self, spare_guesses: bool) -> bool:
-        idle = self._resident & ~self._pinned
-        candidates = idle & ~self._guessed
-        if not candidates.any():
-            if spare_guesses or not idle.any():
-                return False
-            candidates = idle
-        coldest = np.where(candidates, self._eviction.worth(), np.inf).argmin()
-        key = divmod(int(coldest), idle.shape[1])
-        self._resident[key] = False
-        self._free.append(self._slot_of.pop(key))
-        return True
+    def _evict(self, count: int, spare_guesses: bool) -> None:
+        """Frees up to `count` idle slots: the coldest first, and guessed experts last."""
+        kept = self._pinned | self._guessed if spare_guesses else self._pinned
+        idle = np.flatnonzero(self._resident & ~kept)
+        order = np.lexsort((self._eviction.worth().take(idle), self._guessed.take(idle)))
+        for index in idle[order[:count]].tolist():
+            key = divmod(index, kept.shape[1])
+            self._resident[key] = False
+            self._free.append(self._slot_of.pop(key))
 
     def _wait_for_a_read(self) -> None:
         # With no read of ours in flight, wrong guesses hold every slot, and one must end first.
