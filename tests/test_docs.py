@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from bench import figures
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [
@@ -27,6 +29,10 @@ def test_the_manuals_examples_run(page, tmp_path):
     command = [sys.executable, "-c", examples(page)]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_benchmarks_page_shows_the_recorded_figures():
+    assert figures.PAGE.read_text() == figures.page(), "run `make figures`"
 
 
 def test_docstring_examples_are_right():
