@@ -14,6 +14,7 @@ from slotwise.rdma.weight_manifest import Count, Shape, TensorInfo
 T = TypeVar("T")
 
 MAX_HEADER_BYTES = 64 << 20
+HUB_FILES = ["model*.safetensors", "model.safetensors.index.json"]  # what to download of a model
 _INDEXES = ("model.safetensors.index.json", "consolidated.safetensors.index.json")
 _UNINDEXED = (
     ("model.safetensors",),

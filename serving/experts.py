@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
+from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache.sizes import free_memory, parse_size
 from slotwise.rdma import ExpertClient, PeerError
 from slotwise.rdma.arena import make_arena
@@ -36,7 +37,7 @@ def count_slots(size: int | str, client: ExpertClient, top_k: int, device: torch
     if slots < top_k:
         raise ValueError(
             f"an expert cache of {size} holds {slots} experts, and one token needs {top_k} in a "
-            f"layer: the minimum is {top_k * stride} bytes ({-(-100 * top_k // records)}%)"
+            f"layer: the minimum is {top_k * stride} bytes ({ceil_div(100 * top_k, records)}%)"
         )
     if slots * stride > (free := free_memory(device)):
         raise ValueError(

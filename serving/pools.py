@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from transformers import PreTrainedModel
 
+from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import PagedKvCache
 from slotwise.serving.probe import context_length, new_pool
 
@@ -81,7 +82,7 @@ class Pools:
 
     def _pages(self, rows: int, length: int) -> int:
         # Beam search forks a row before it releases another: a slot and a page more for each.
-        return rows * (-(-length // self.settings.page_size) + 1)
+        return rows * (ceil_div(length, self.settings.page_size) + 1)
 
     def _build(self, rows: int, length: int) -> PagedKvCache:
         options = asdict(self.settings) | {"max_slots": 2 * rows, "max_seq_len": length}

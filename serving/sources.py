@@ -14,10 +14,8 @@ from safetensors import safe_open
 from transformers.utils import cached_file
 
 from slotwise.rdma import ExpertClient, ExpertServer, WeightClient
-from slotwise.rdma.checkpoint import EXPERT_TENSOR, Checkpoint
+from slotwise.rdma.checkpoint import EXPERT_TENSOR, HUB_FILES, Checkpoint
 from slotwise.rdma.expert_manifest import DenseManifest
-
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 class Connection(TypedDict, total=False):
@@ -83,7 +81,7 @@ def open_weights(
 
 def _local_weights(name: str, folder: Path) -> Weights:
     if not Path(name).is_dir():
-        snapshot_download(name, revision=folder.name, allow_patterns=_WEIGHT_FILES)
+        snapshot_download(name, revision=folder.name, allow_patterns=HUB_FILES)
     checkpoint = Checkpoint(folder)
 
     def load(wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-_MODEL_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+from slotwise.rdma.checkpoint import HUB_FILES
 
 
 def pack(
@@ -58,7 +58,7 @@ def _model_folder(model: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=_MODEL_FILES))
+        return Path(snapshot_download(model, revision=revision, allow_patterns=HUB_FILES))
     except (OSError, ValueError) as fault:
         reason = str(fault).strip().partition("\n")[0]
         raise ValueError(f"{model!r} is no folder, and the hub did not give it: {reason}") from None
