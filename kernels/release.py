@@ -12,7 +12,7 @@ from slotwise.kernels.launch import ceil_div, launch
 from slotwise.kernels.slot_table import MAX_STOP_TOKENS, SlotTable
 from slotwise.kernels.step import StepArrays
 
-_BLOCK = 512
+_BLOCK = 256  # at 512, Triton 3.6 spills registers in `_retire`
 
 
 @triton.jit
