@@ -21,6 +21,8 @@ from slotwise.kvcache.transfer import upload
 # These two bound the memory that one call to the dense kernel takes.
 _QUERIES_AT_ONCE = 256
 _KEYS_AT_ONCE = 1 << 18
+# Gathering this many keys of padding costs about as much as the small ops of one more group.
+_CHEAP_PADDING = 512
 # cuDNN builds a plan for each new length, which in decoding is every step.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -80,10 +82,12 @@ def _plan(batch: Batch, window: int | None) -> list[_Group]:
     spans = batch.lengths_cpu if batch.ceiling is None else np.full_like(counts, batch.ceiling)
     if window is not None:
         spans = np.minimum(spans, window + counts - 1)
+    longest = int(spans.max(initial=0))
+    shortest_class = longest if (longest - spans).sum() <= _CHEAP_PADDING else 64
     alike = defaultdict(list)
     for row, (count, span) in enumerate(zip(counts.tolist(), spans.tolist(), strict=True)):
         if count and span:
-            alike[count, max(span - 1, 63).bit_length()].append(row)
+            alike[count, (max(span, shortest_class) - 1).bit_length()].append(row)
     groups = []
     for (count, bits), rows in alike.items():
         rows_at_once = max(1, (_KEYS_AT_ONCE >> bits) // min(count, 16))

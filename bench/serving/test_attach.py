@@ -1,8 +1,10 @@
 """`generate()` of an attached SmolLM2-135M in fp32 on the CPU, beside the same model detached.
 
-Greedy, 32 new tokens, prefill included. The two sides take turns, and each one's best of five runs
-counts. Their tokens must be equal.
+Greedy, 32 new tokens, prefill included. The figure is the median of 15 ratios, from runs of the
+two sides taken in turn. Their tokens must be equal.
 """
+
+from statistics import median
 
 import pytest
 
@@ -21,19 +23,19 @@ def test_attached_against_stock(work, lengths, report):
     prompts = [text[100 * row :][:length] for row, length in enumerate(lengths)]
     counts = [NEW_TOKENS] * len(prompts)
     stock, attached = [], []
-    for _ in range(5):
+    for _ in range(15):
         detach(model)
         stock.append(timed(with_generate, model, prompts, counts))
         attach(model)
         attached.append(timed(with_generate, model, prompts, counts))
     assert attached[0][1] == stock[0][1]
-    ours, theirs = (sum(counts) / min(runs)[0] for runs in (attached, stock))
+    ours, theirs = ([sum(counts) / seconds for seconds, _ in runs] for runs in (attached, stock))
     report(
         f"Attached SmolLM2 on a CPU, {work}",
-        ours / theirs,
+        median(a / b for a, b in zip(ours, theirs, strict=True)),
         "x",
         peer="stock generate()",
         at_least=0.9,
-        tokens_per_second=ours,
-        peer_tokens_per_second=theirs,
+        tokens_per_second=median(ours),
+        peer_tokens_per_second=median(theirs),
     )
