@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import torch
 
+from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import flashinfer_attention
 from slotwise.kvcache.flashinfer_fa2 import host_csr
 from slotwise.serving import Engine
@@ -65,7 +66,7 @@ class _Host:
         """Later pages come from the half of the pool that the device never reaches."""
         cache = self._cache
         table = cache._table.page_table.cpu().numpy()[cache._rows.slots_cpu]
-        later = table[:, -(-prompt_length // cache.page_size) :]
+        later = table[:, ceil_div(prompt_length, cache.page_size) :]
         later[:] = self._first_page + np.arange(later.size).reshape(later.shape)
         self.page_table = table
         self._arrays.active.fill_(True)
