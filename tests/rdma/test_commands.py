@@ -8,7 +8,7 @@ import pytest
 
 from slotwise.rdma import ExpertClient, ExpertServer, WeightClient
 from tests.rdma import samples
-from tests.rdma.hosts import ServerProcess, slotwise
+from tests.rdma.hosts import SLOTWISE, ServerProcess, slotwise
 
 
 def test_pack_then_verify_with_awkward_paths(store, records, tmp_path):
@@ -44,7 +44,12 @@ def test_verify_takes_an_upstream_store(tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_server_loads_no_torch_and_stops_cleanly_with_a_client_attached(store, records, stop):
-    with ServerProcess("serve-experts", store) as server, ExpertClient(server.address) as client:
+    # A script's background job ignores SIGINT, and the server would inherit that from pytest.
+    launcher = ["env", "--default-signal=INT", *SLOTWISE]
+    with (
+        ServerProcess("serve-experts", store, launcher=launcher) as server,
+        ExpertClient(server.address) as client,
+    ):
         assert client.fetch(0, 0) == records[0, 0]
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
         server.process.send_signal(stop)
