@@ -109,6 +109,8 @@ class Run:
 
 
 def run_until(command, seconds, log, variables):
+    # A script's background job ignores SIGINT, and the stage would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=ROOT, env=variables, stdin=subprocess.DEVNULL, stdout=output,

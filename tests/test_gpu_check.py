@@ -1,5 +1,6 @@
 """How the GPU check's stages end. The whole of it is rehearsed with `--rehearse`."""
 
+import signal
 import sys
 
 import pytest
@@ -31,6 +32,16 @@ def test_a_failure_or_a_hang_stops_no_later_stage(run):
         "passed",
     ]
     assert run.stages[0]["output_end"] == "no card\n"
+
+
+def test_a_stage_can_be_interrupted_when_the_check_runs_in_the_background(run):
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        stage = run.stage("late", python("import signal; signal.raise_signal(signal.SIGINT)"), 30)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert stage["outcome"] == "failed"
+    assert stage["output_end"].endswith("KeyboardInterrupt\n")
 
 
 def test_only_gpu_tests_run_and_an_interrupted_stage_keeps_its_results(run, tmp_path):
