@@ -52,7 +52,7 @@ BENCHMARKS = (
     "bench/kvcache/test_memory.py",
     "bench/moe/test_kernel.py",
     "bench/moe/test_gpu.py",
-    "bench/kvcache/test_timed_prefill.py",
+    "bench/kvcache/test_prefill.py",
 )
 
 DESCRIBE_MACHINE = """
@@ -95,7 +95,6 @@ def environment(results, rehearse):
         "HF_HUB_OFFLINE": "1",
         "FLASHINFER_NO_DOWNLOAD": "1",
         "SLOTWISE_RESULTS": str(results),
-        "SLOTWISE_TIME_BACKENDS": "0",  # or a stage might build FA3 for another head size
     }
     # FlashInfer takes the toolkit to be around `nvcc`, which may be only a link or a script.
     # The emulator copes with that, and would build its modules again for a compiler's other path.

@@ -1,7 +1,8 @@
 """CSR arrays with a row for each query, which lists only the pages of that query's chunk.
 
 Plain causal attention over these rows is chunked attention over the first. A chunk is a whole
-number of pages, and each given row begins at a chunk's edge.
+number of pages, and each given row begins at a chunk's edge. With a chunk that no row can fill,
+each query lists all the pages that it sees.
 """
 
 import torch
@@ -26,9 +27,12 @@ def _in_chunk(query, wanted, indptr, last_page_len, tokens_per_row, chunk, PAGE_
     return start + (position + 1 - seen) // PAGE_SIZE, seen
 
 
-@triton.jit(do_not_specialize=["tokens_per_row", "chunk"])
+@triton.jit(
+    do_not_specialize=["tokens_per_row", "chunk"],
+    do_not_specialize_on_alignment=["new_indptr", "new_indices", "new_last_page_len"],
+)
 def _write_chunk_csr(
-    new_indptr, new_indices, new_last_page_len,
+    new_indptr, new_indices, new_last_page_len, new_qo_indptr,
     indptr, indices, last_page_len, tokens_per_row, chunk,
     PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -48,6 +52,9 @@ def _write_chunk_csr(
         query, query >= 0, indptr, last_page_len, tokens_per_row, chunk, PAGE_SIZE
     )
     pages = tl.cdiv(seen, PAGE_SIZE)
+    if new_qo_indptr is not None:
+        tl.store(new_qo_indptr, 0, query == 0)
+        tl.store(new_qo_indptr + query + 1, query + 1)
     tl.store(new_indptr, 0, query == 0)
     tl.store(new_indptr + query + 1, target + pages)
     tl.store(new_last_page_len + query, last_page_length(seen, PAGE_SIZE))
@@ -59,17 +66,21 @@ def _write_chunk_csr(
         done += BLOCK
 
 
-def write_chunk_csr(csr: Csr, page_size: int, chunk: int, by_query: Csr) -> None:
-    """`by_query` has equally many rows for each row of `csr`."""
+def write_chunk_csr(
+    csr: Csr, page_size: int, chunk: int, by_query: Csr, qo_indptr: torch.Tensor | None = None
+) -> None:
+    """`by_query` has equally many rows for each row of `csr`, and `qo_indptr` counts them."""
     queries = len(by_query[2])
     launch(
         _write_chunk_csr, (queries,),
-        *by_query, *csr, queries // len(csr[2]), chunk,
+        *by_query, qo_indptr, *csr, queries // len(csr[2]), chunk,
         PAGE_SIZE=page_size, BLOCK=_BLOCK,
     )  # fmt: skip
 
 
-def write_chunk_csr_torch(csr: Csr, page_size: int, chunk: int, by_query: Csr) -> None:
+def write_chunk_csr_torch(
+    csr: Csr, page_size: int, chunk: int, by_query: Csr, qo_indptr: torch.Tensor | None = None
+) -> None:
     indptr, indices, last_page_len = csr
     new_indptr, new_indices, new_last_page_len = by_query
     tokens_per_row = len(new_last_page_len) // len(last_page_len)
@@ -79,6 +90,8 @@ def write_chunk_csr_torch(csr: Csr, page_size: int, chunk: int, by_query: Csr) -
     position = lengths[row] - tokens_per_row + query % tokens_per_row
     seen = (position % chunk + 1) * (position >= 0)
     source = indptr[row] + (position + 1 - seen) // page_size
+    if qo_indptr is not None:
+        qo_indptr.copy_(torch.arange(len(qo_indptr), device=indptr.device))
     new_indptr[:1].zero_()
     new_indptr[1:] = ceil_div(seen, page_size).cumsum(0)
     new_last_page_len.copy_(last_page_length_torch(seen, page_size))

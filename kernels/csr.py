@@ -11,6 +11,7 @@ from slotwise.kernels.launch import ceil_div, lanes_per_row, launch
 MAX_TOKENS_PER_ROW = 64
 _ROW_BLOCK = 1024
 _PAGE_BLOCK = 512
+_INT32_MAX = tl.constexpr(2**31 - 1)
 
 Csr = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -30,6 +31,7 @@ class DenseRows(NamedTuple):
     row_ids: torch.Tensor | None = None
     divisor: int = 1
     length_offset: int = 0
+    qo_indptr: torch.Tensor | None = None  # for rows that differ in their numbers of new tokens
 
 
 @triton.jit
@@ -69,15 +71,15 @@ def _length(
 @triton.jit(
     do_not_specialize=[
         "table_rows", "row_stride", "length_stride", "row_id_stride",
-        "capacity", "length_offset", "new_tokens",
+        "capacity", "length_offset", "new_tokens", "qo_stride",
     ],
-    do_not_specialize_on_alignment=["page_table", "lengths", "row_ids"],
+    do_not_specialize_on_alignment=["page_table", "lengths", "row_ids", "qo_indptr"],
 )  # fmt: skip
 def _write_csr(
-    indptr, indices, last_page_len, places,
+    indptr, indices, last_page_len, places, qo_indptr_copy,
     page_table, table_rows, row_stride, page_stride,
     lengths, length_stride, row_ids, row_id_stride,
-    capacity, length_offset, new_tokens,
+    capacity, length_offset, new_tokens, qo_indptr, qo_stride,
     PAGE_SIZE: tl.constexpr, DIVISOR: tl.constexpr,
     ROWS: tl.constexpr, PAGES: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
@@ -85,12 +87,18 @@ def _write_csr(
     # Each program sums the rows before its own, which spares a launch for the prefix sum.
     first_index = tl.zeros((), tl.int32)
     length = tl.zeros((), tl.int32)
+    falls = tl.zeros((), tl.int32)
     first_row = tl.zeros((), tl.int32)
     while first_row <= row:
         some = first_row + tl.arange(0, ROWS)
+        queries = new_tokens
+        if qo_indptr is not None:
+            starts = qo_indptr + some.to(tl.int64) * qo_stride
+            queries = tl.load(starts + qo_stride, some <= row, 0) - tl.load(starts, some <= row, 0)
+            falls += tl.sum((queries < 0).to(tl.int32))
         found = _length(
             some, some <= row, lengths, length_stride, row_ids, row_id_stride, table_rows,
-            capacity, length_offset, new_tokens,
+            capacity, length_offset, queries,
         )  # fmt: skip
         first_index += tl.sum(tl.where(some < row, tl.cdiv(found, PAGE_SIZE), 0), 0)
         length += tl.sum(tl.where(some == row, found, 0), 0)
@@ -112,6 +120,12 @@ def _write_csr(
         tl.store(indptr, 0, row == 0)
         tl.store(indptr + row + 1, first_index + num_pages)
         tl.store(last_page_len + row, last_page_length(length, PAGE_SIZE))
+        if qo_indptr_copy is not None:
+            edge = row + tl.arange(0, 2)
+            start = tl.load(qo_indptr + edge.to(tl.int64) * qo_stride).to(tl.int64)
+            start = tl.where((edge > row) & (falls > 0), _INT32_MAX, start)
+            start = tl.minimum(tl.maximum(start, -1), _INT32_MAX).to(tl.int32)
+            tl.store(qo_indptr_copy + edge, start, (edge > row) | (edge == 0))
         if places is not None:
             token = tl.arange(0, TOKENS).to(tl.int64)
             position = length - new_tokens + token
@@ -122,22 +136,37 @@ def _write_csr(
             tl.store(places + row.to(tl.int64) * new_tokens + token, place, token < new_tokens)
 
 
-def write_csr(rows: DenseRows, csr: Csr, places: torch.Tensor | None = None) -> None:
-    """Fill `csr`, and `places` for equally many new tokens a row. An empty row's are -1."""
-    count, row_ids = rows.lengths.shape[0], rows.row_ids
+def write_csr(
+    rows: DenseRows,
+    csr: Csr,
+    places: torch.Tensor | None = None,
+    qo_indptr: torch.Tensor | None = None,
+) -> None:
+    """Fill `csr`, and `places` for equally many new tokens a row. An empty row's are -1.
+
+    If the rows have a `qo_indptr`, this one gets its values in int32. From a value that falls on,
+    it gets the largest, so that it is in order and those rows fit in no Q.
+    """
+    count, row_ids, starts = rows.lengths.shape[0], rows.row_ids, rows.qo_indptr
     lanes = lanes_per_row(count, ceil_div(rows.capacity, rows.page_size), _PAGE_BLOCK)
     launch(
         _write_csr, (count, lanes),
-        *csr, places,
+        *csr, places, qo_indptr,
         rows.page_table, rows.page_table.shape[0], *rows.page_table.stride(),
         rows.lengths, rows.lengths.stride(0), row_ids, 0 if row_ids is None else row_ids.stride(0),
         rows.capacity, rows.length_offset, 0 if places is None else places.shape[0] // count,
+        starts, 0 if starts is None else starts.stride(0),
         PAGE_SIZE=rows.page_size, DIVISOR=rows.divisor,
         ROWS=_ROW_BLOCK, PAGES=_PAGE_BLOCK, TOKENS=MAX_TOKENS_PER_ROW,
     )  # fmt: skip
 
 
-def write_csr_torch(rows: DenseRows, csr: Csr, places: torch.Tensor | None = None) -> None:
+def write_csr_torch(
+    rows: DenseRows,
+    csr: Csr,
+    places: torch.Tensor | None = None,
+    qo_indptr: torch.Tensor | None = None,
+) -> None:
     """The twin of `write_csr`. No shape depends on a length, so a graph can hold it too."""
     indptr, indices, last_page_len = csr
     count, page_size = len(rows.lengths), rows.page_size
@@ -150,9 +179,8 @@ def write_csr_torch(rows: DenseRows, csr: Csr, places: torch.Tensor | None = Non
     row_ids = count_to(count) if rows.row_ids is None else rows.row_ids
     lengths = rows.lengths.long().clamp(max=rows.capacity) + rows.length_offset
     lengths = lengths.clamp(max=rows.capacity)
-    lengths *= (
-        (rows.lengths > 0) & (lengths >= new_tokens) & (row_ids >= 0) & (row_ids < len(table))
-    )
+    shortest = new_tokens if rows.qo_indptr is None else rows.qo_indptr.diff()
+    lengths *= (rows.lengths > 0) & (lengths >= shortest) & (row_ids >= 0) & (row_ids < len(table))
     row_ids = row_ids.clamp(0, len(table) - 1)
     indptr[:1].zero_()
     indptr[1:] = ceil_div(lengths, page_size).cumsum(0)
@@ -164,6 +192,9 @@ def write_csr_torch(rows: DenseRows, csr: Csr, places: torch.Tensor | None = Non
     pages = entries.div(rows.divisor, rounding_mode="trunc")
     indices[: len(index)] = torch.where(listed, pages, indices[: len(index)])
 
+    if qo_indptr is not None and rows.qo_indptr is not None:
+        qo_indptr.copy_(rows.qo_indptr.clamp(-1, _INT32_MAX.value))
+        qo_indptr[1:].masked_fill_((rows.qo_indptr.diff() < 0).cumsum(0) > 0, _INT32_MAX.value)
     if places is not None:
         positions = lengths[:, None] - new_tokens + count_to(new_tokens)
         entries = table[row_ids[:, None], positions.clamp(min=0) // page_size].long()

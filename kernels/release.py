@@ -138,17 +138,16 @@ def truncate_torch(table: SlotTable, slot: int, length: int) -> None:
         table.positions[slot] = length
 
 
-@triton.jit(do_not_specialize=["table_width", "leads", "entries_per_row"])
+@triton.jit(do_not_specialize=["table_width", "leads"])
 def _rollback(
     positions, first_pages, page_table, ref_counts, free_stack, free_count, table_width, leads,
-    slots, starts, qo_indptr, accepted, entries_per_row,
+    slots, starts, qo_indptr, accepted,
     PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     start = tl.load(starts + row)
     if start >= 0:
-        first_entry = qo_indptr + row * entries_per_row
-        count = tl.load(first_entry + entries_per_row) - tl.load(first_entry)
+        count = tl.load(qo_indptr + row + 1) - tl.load(qo_indptr + row)
         kept = tl.minimum(tl.maximum(tl.load(accepted + row), 0), count).to(tl.int32)
         _shorten(
             tl.load(slots + row), start + kept,
@@ -165,13 +164,13 @@ def rollback(table: SlotTable, arrays: StepArrays, accepted: torch.Tensor) -> No
     launch(
         _rollback, (len(accepted),),
         *_shorten_arguments(table),
-        arrays.slots, arrays.starts, arrays.qo_indptr, accepted, arrays.entries_per_row,
+        arrays.slots, arrays.starts, arrays.qo_indptr, accepted,
         PAGE_SIZE=table.page_size, BLOCK=_BLOCK,
     )  # fmt: skip
 
 
 def rollback_torch(table: SlotTable, arrays: StepArrays, accepted: torch.Tensor) -> None:
-    counts = arrays.qo_indptr[:: arrays.entries_per_row].diff()
+    counts = arrays.qo_indptr.diff()
     lengths = arrays.starts + accepted.clamp(min=0).minimum(counts)
     for slot, length in zip(arrays.slots[arrays.active], lengths[arrays.active], strict=True):
         truncate_torch(table, int(slot), int(length))

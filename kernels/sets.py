@@ -8,13 +8,13 @@ import torch
 from slotwise.kernels import (
     accept,
     append,
-    block_table,
     chunk_csr,
     csr,
     draft,
     fork,
     gather,
     locate,
+    padding,
     release,
     schedule,
     sinks,
@@ -40,11 +40,11 @@ class KernelSet(NamedTuple):
     share_pages: Callable[..., None]
     step: Callable[..., None]
     truncate: Callable[..., None]
-    write_block_table: Callable[..., None]
     write_chunk_csr: Callable[..., None]
     write_csr: Callable[..., None]
     write_schedule: Callable[..., None]
     write_work_list: Callable[..., None]
+    zero_padding: Callable[..., None]
 
 
 KERNEL_SETS = {
@@ -64,11 +64,11 @@ KERNEL_SETS = {
         fork.share_pages,
         step.step,
         release.truncate,
-        block_table.write_block_table,
         chunk_csr.write_chunk_csr,
         csr.write_csr,
         schedule.write_schedule,
         work_list.write_work_list,
+        padding.zero_padding,
     ),
     "torch": KernelSet(
         accept.accept_torch,
@@ -86,10 +86,10 @@ KERNEL_SETS = {
         fork.share_pages_torch,
         step.step_torch,
         release.truncate_torch,
-        block_table.write_block_table_torch,
         chunk_csr.write_chunk_csr_torch,
         csr.write_csr_torch,
         schedule.write_schedule_torch,
         work_list.write_work_list_torch,
+        padding.zero_padding_torch,
     ),
 }

@@ -21,20 +21,15 @@ _PAGE_BLOCK = 512
 class StepArrays(NamedTuple):
     """A step's inputs and outputs.
 
-    A row is one slot. Attention reads the `row_` arrays. Callers see the other three, in which a
-    row has one entry, or one for each draft token, ending at that token. With one entry, the two
-    sets are the same tensors. Both list only the pages in the table's reach. A row is idle if it
-    is padding, has finished or finds no room. Then it lists no pages, and its places are -1.
+    A row is one slot, and lists only the pages in the table's reach. It is idle if it is padding,
+    has finished or finds no room. Then it lists no pages, and its places are -1.
     """
 
     slots: torch.Tensor  # in: [rows] distinct, or -1 for padding
-    qo_indptr: torch.Tensor  # in: [entries + 1] where each entry's new tokens start
-    indptr: torch.Tensor  # [entries + 1]
+    qo_indptr: torch.Tensor  # in: [rows + 1] where each row's new tokens start
+    indptr: torch.Tensor  # [rows + 1]
     indices: torch.Tensor  # [at least indptr[-1]]
-    last_page_len: torch.Tensor  # [entries]
-    row_indptr: torch.Tensor  # [rows + 1]
-    row_indices: torch.Tensor  # [at least row_indptr[-1]]
-    row_last_page_len: torch.Tensor  # [rows]
+    last_page_len: torch.Tensor  # [rows]
     positions: torch.Tensor  # [tokens] each new token's position in its sequence
     places: torch.Tensor  # [tokens] int64, the slot mapping: page * page_size + offset
     active: torch.Tensor  # [rows] bool
@@ -44,16 +39,13 @@ class StepArrays(NamedTuple):
     @classmethod
     def empty(cls, slots: torch.Tensor, qo_indptr: torch.Tensor, tokens: int, pages: int) -> Self:
         """`pages` is the most that the rows hold in all."""
-        rows, entries = len(slots), len(qo_indptr) - 1
-        row_csr = csr = slots.new_empty(rows + 1), slots.new_empty(pages), slots.new_empty(rows)
-        if entries > rows:
-            listed = pages * entries // rows
-            csr = slots.new_empty(entries + 1), slots.new_empty(listed), slots.new_empty(entries)
+        rows = len(slots)
         return cls(
             slots,
             qo_indptr,
-            *csr,
-            *row_csr,
+            indptr=slots.new_empty(rows + 1),
+            indices=slots.new_empty(pages),
+            last_page_len=slots.new_empty(rows),
             positions=slots.new_empty(tokens),
             places=slots.new_empty(tokens, dtype=torch.int64),
             active=slots.new_empty(rows, dtype=torch.bool),
@@ -62,64 +54,28 @@ class StepArrays(NamedTuple):
         )
 
     @property
-    def entries_per_row(self) -> int:
-        return self.last_page_len.shape[0] // self.slots.shape[0]
-
-    @property
     def csr(self) -> Csr:
         return self.indptr, self.indices, self.last_page_len
 
-    @property
-    def row_csr(self) -> Csr:
-        return self.row_indptr, self.row_indices, self.row_last_page_len
 
-
-@triton.jit
-def _list_drafts(
-    indptr, last_page_len, in_batch, fits, start, listed, drafts, PAGE_SIZE: tl.constexpr
-):
-    """Give each draft of a block of rows its own entry. Returns the indices listed so far.
-
-    `start` counts from the row's first listed page.
-    """
-    row_pages = tl.zeros_like(start)
-    draft = tl.zeros((), tl.int32)
-    while draft < drafts:
-        length = tl.where(fits, start + draft + 1, 0)
-        tl.store(last_page_len + draft, last_page_length(length, PAGE_SIZE), in_batch)
-        row_pages += tl.cdiv(length, PAGE_SIZE)
-        draft += 1
-
-    end = listed + tl.cumsum(row_pages, 0) - row_pages
-    draft = tl.zeros((), tl.int32)
-    while draft < drafts:
-        end += tl.where(fits, tl.cdiv(start + draft + 1, PAGE_SIZE), 0)
-        tl.store(indptr + draft + 1, end, in_batch)
-        draft += 1
-    return listed + tl.sum(row_pages, 0)
-
-
-@triton.jit(do_not_specialize=["num_rows", "entries_per_row", "max_seq_len", "behind", "alignment"])
+@triton.jit(do_not_specialize=["num_rows", "max_seq_len", "behind", "alignment"])
 def _reserve(
     slots, qo_indptr, slot_positions, finished,
-    stalled, room, free_count, indptr, last_page_len, row_indptr, row_last_page_len,
-    active, starts, stack_tops,
-    num_rows, entries_per_row, max_seq_len, behind, alignment,
+    stalled, room, free_count, indptr, last_page_len, active, starts, stack_tops,
+    num_rows, max_seq_len, behind, alignment,
     PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     available, free = tl.load(room), tl.load(free_count)
     asked = tl.zeros((), tl.int32)  # pages wanted by earlier blocks
     taken = tl.zeros((), tl.int32)
     listed = tl.zeros((), tl.int32)  # indices written by earlier blocks
-    row_listed = tl.zeros((), tl.int32)
     first_row = tl.zeros((), tl.int32)
     while first_row < num_rows:
         row = first_row + tl.arange(0, BLOCK)
         in_batch = row < num_rows
-        entry = row * entries_per_row
         slot = tl.load(slots + row, in_batch, other=-1)
-        first_token = tl.load(qo_indptr + entry, in_batch, other=0)
-        count = tl.load(qo_indptr + entry + entries_per_row, in_batch, other=0) - first_token
+        first_token = tl.load(qo_indptr + row, in_batch, other=0)
+        count = tl.load(qo_indptr + row + 1, in_batch, other=0) - first_token
         start = tl.load(slot_positions + slot, slot >= 0, other=0)
         running = tl.load(finished + slot, slot >= 0, other=1) == 0
 
@@ -137,21 +93,15 @@ def _reserve(
         start -= first_page(start, behind, alignment, PAGE_SIZE) * PAGE_SIZE
         row_length = tl.where(fits, start + count, 0)
         row_pages = tl.cdiv(row_length, PAGE_SIZE)
-        tl.store(row_indptr + row + 1, row_listed + tl.cumsum(row_pages, 0), in_batch)
-        tl.store(row_last_page_len + row, last_page_length(row_length, PAGE_SIZE), in_batch)
-        if entries_per_row > 1:
-            listed = _list_drafts(
-                indptr + entry, last_page_len + entry, in_batch, fits, start, listed,
-                entries_per_row, PAGE_SIZE,
-            )  # fmt: skip
+        tl.store(indptr + row + 1, listed + tl.cumsum(row_pages, 0), in_batch)
+        tl.store(last_page_len + row, last_page_length(row_length, PAGE_SIZE), in_batch)
 
         asked += tl.sum(need, 0)
         taken += tl.sum(tl.where(fits, need, 0), 0)
-        row_listed += tl.sum(row_pages, 0)
+        listed += tl.sum(row_pages, 0)
         first_row += BLOCK
 
     tl.store(indptr, 0)
-    tl.store(row_indptr, 0)
     tl.debug_barrier()  # every warp has read the old count
     tl.store(free_count, free - taken)
 
@@ -163,29 +113,25 @@ def _page_at(index, mask, held, row_pages, stack_top):
     return tl.load(tl.where(is_new, stack_top - 1 - (index - held), row_pages + index), mask)
 
 
-@triton.jit(do_not_specialize=["entries_per_row", "table_width", "behind", "alignment", "leads"])
+@triton.jit(do_not_specialize=["table_width", "behind", "alignment", "leads"])
 def _assign(
-    slots, qo_indptr, indptr, row_indptr, starts, stack_tops, free_stack,
-    page_table, ref_counts, slot_positions, indices, row_indices, positions, places,
-    entries_per_row, table_width, behind, alignment, leads,
+    slots, qo_indptr, indptr, starts, stack_tops, free_stack,
+    page_table, ref_counts, slot_positions, indices, positions, places,
+    table_width, behind, alignment, leads,
     PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    entry, lane = tl.program_id(0), tl.program_id(1)
+    row, lane = tl.program_id(0), tl.program_id(1)
     stride = tl.num_programs(1) * BLOCK
-    row = entry // entries_per_row
     slot = tl.load(slots + row)
     start = tl.load(starts + row)
     is_active = start >= 0
-    # A row's last entry covers all its pages, so that one alone updates the slot.
-    owns_slot = is_active & (entry % entries_per_row == entries_per_row - 1)
     first, held = first_page(start, behind, alignment, PAGE_SIZE), tl.cdiv(start, PAGE_SIZE)
     row_pages = page_table + slot.to(tl.int64) * table_width
     stack_top = free_stack + tl.load(stack_tops + row)
-    first_index, row_first_index = tl.load(indptr + entry), tl.load(row_indptr + row)
-    num_pages = tl.load(indptr + entry + 1) - first_index
-    row_first_token = tl.load(qo_indptr + row * entries_per_row)
-    first_token = tl.load(qo_indptr + entry)
-    end_token = tl.load(qo_indptr + entry + 1)
+    first_index = tl.load(indptr + row)
+    num_pages = tl.load(indptr + row + 1) - first_index
+    first_token = tl.load(qo_indptr + row)
+    end_token = tl.load(qo_indptr + row + 1)
 
     offset = lane * BLOCK
     while offset < num_pages:
@@ -193,18 +139,15 @@ def _assign(
         index, listed = first + nth, nth < num_pages
         page = _page_at(index, listed, held, row_pages, stack_top)
         tl.store(indices + first_index + nth, page, listed)
-        if owns_slot:
-            tl.store(row_pages + index, page, listed & (index >= held))
-            tl.store(ref_counts + page, 1, listed & (index >= held))
-            if entries_per_row > 1:
-                tl.store(row_indices + row_first_index + nth, page, listed)
+        tl.store(row_pages + index, page, listed & (index >= held))
+        tl.store(ref_counts + page, 1, listed & (index >= held))
         offset += stride
 
     offset = first_token + lane * BLOCK
     while offset < end_token:
         token = offset + tl.arange(0, BLOCK)
         is_new = token < end_token
-        position = tl.where(is_active, start + token - row_first_token, 0)
+        position = tl.where(is_active, start + token - first_token, 0)
         stored = token < tl.where(is_active, end_token, 0)
         page = _page_at(position // PAGE_SIZE, stored, held, row_pages, stack_top)
         place = page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE
@@ -212,8 +155,8 @@ def _assign(
         tl.store(places + token, tl.where(stored, place, -1), is_new)
         offset += stride
 
-    moves_slot = owns_slot & (lane == 0) & (leads != 0)
-    tl.store(slot_positions + slot, start + end_token - row_first_token, moves_slot)
+    moves_slot = is_active & (lane == 0) & (leads != 0)
+    tl.store(slot_positions + slot, start + end_token - first_token, moves_slot)
 
 
 def step(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest: int) -> None:
@@ -223,33 +166,29 @@ def step(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest: int)
     of them serve the same rows. `longest` estimates the most pages or new tokens in a row. It only
     sizes the grid.
     """
-    rows, entries_per_row = arrays.slots.shape[0], arrays.entries_per_row
-    entries = rows * entries_per_row
+    rows = arrays.slots.shape[0]
     launch(
         _reserve, (1,),
         arrays.slots, arrays.qo_indptr, table.positions, table.finished,
         table.stalled, room, table.free_count, arrays.indptr, arrays.last_page_len,
-        arrays.row_indptr, arrays.row_last_page_len,
         arrays.active, arrays.starts, arrays.stack_tops,
-        rows, entries_per_row, table.max_seq_len, *table.reach,
+        rows, table.max_seq_len, *table.reach,
         PAGE_SIZE=table.page_size, BLOCK=_ROW_BLOCK, num_warps=8,
     )  # fmt: skip
     launch(
-        _assign, (entries, lanes_per_row(entries, longest, _PAGE_BLOCK)),
-        arrays.slots, arrays.qo_indptr, arrays.indptr, arrays.row_indptr,
-        arrays.starts, arrays.stack_tops, table.free_stack,
-        table.page_table, table.ref_counts, table.positions,
-        arrays.indices, arrays.row_indices, arrays.positions, arrays.places,
-        entries_per_row, table.page_table.shape[1], *table.reach, int(table.leads),
+        _assign, (rows, lanes_per_row(rows, longest, _PAGE_BLOCK)),
+        arrays.slots, arrays.qo_indptr, arrays.indptr, arrays.starts, arrays.stack_tops,
+        table.free_stack, table.page_table, table.ref_counts, table.positions,
+        arrays.indices, arrays.positions, arrays.places,
+        table.page_table.shape[1], *table.reach, int(table.leads),
         PAGE_SIZE=table.page_size, BLOCK=_PAGE_BLOCK,
     )  # fmt: skip
 
 
 def step_torch(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest: int) -> None:
-    entries_per_row, page_size = arrays.entries_per_row, table.page_size
+    page_size = table.page_size
     slots, is_slot = arrays.slots.clamp(min=0), arrays.slots >= 0
-    first_tokens = arrays.qo_indptr[::entries_per_row]
-    counts, starts = first_tokens.diff(), table.positions[slots]
+    counts, starts = arrays.qo_indptr.diff(), table.positions[slots]
     running = is_slot & (table.finished[slots] == 0)
 
     eligible = running & (counts <= table.max_seq_len - starts)
@@ -269,12 +208,7 @@ def step_torch(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest
     if table.leads:  # last, so that an interrupt leaves no slot longer than its pages
         table.positions[slots[fits]] = (starts + counts)[fits]
 
-    _list_pages_torch(table, slots, starts, (starts + counts) * fits, arrays.row_csr)
-    if entries_per_row > 1:
-        drafts = torch.arange(1, entries_per_row + 1, device=slots.device)
-        lengths = ((starts[:, None] + drafts) * fits[:, None]).flatten()
-        row = torch.arange(len(lengths), device=slots.device) // entries_per_row
-        _list_pages_torch(table, slots[row], starts[row], lengths, arrays.csr)
+    _list_pages_torch(table, slots, starts, (starts + counts) * fits, arrays.csr)
 
     row, nth = ragged_arange(counts)
     positions = (starts[row] + nth) * fits[row]
@@ -291,10 +225,10 @@ def _list_pages_torch(
     if table.expires:
         first = table.reach.first_page(starts, table.page_size) * (lengths > 0)
         pages -= first
-    entry, index = ragged_arange(pages)
+    row, index = ragged_arange(pages)
     if table.expires:
-        index += first[entry]
+        index += first[row]
     indptr[0] = 0
     indptr[1:] = pages.cumsum(0)
-    indices[: len(index)] = table.page_table[slots[entry], index]
+    indices[: len(index)] = table.page_table[slots[row], index]
     last_page_len.copy_(last_page_length_torch(lengths, table.page_size))

@@ -1,32 +1,30 @@
-"""Write the work list of FlashInfer's MLA kernel from the live lengths, on the device.
+"""Write the work list of FlashInfer's MLA kernel on the device, for any numbers of queries.
 
 That kernel runs one cluster of thread blocks on each one or two multiprocessors. A cluster works
 through its part of the list, and each thread block then merges some partial outputs. FlashInfer's
 `plan()` deals the work out with a heap on the host. Prefix sums do as well:
 
-A tile is as many whole queries of one row as a cluster holds. Each takes a stretch of a line: some
-units for starting, then one for each block of its keys. The line is cut into equal shares, one for
-each cluster. A tile that is cut has a piece, and so a work item, in each share that its keys touch.
-The clusters that begin inside a tile merge its pieces.
+A tile is as many whole queries of one request as a cluster holds. Each takes a stretch of a line:
+some units for starting, then one for each block of its keys. The line is cut into equal shares, one
+for each cluster. A tile that is cut has a piece, and so a work item, in each share that its keys
+touch. The clusters that begin inside a tile merge its pieces.
 
-Rows of like length do better with equal stretches that begin at cuts, which makes fewer pieces.
+Requests of like length do better with equal stretches that begin at cuts, which makes fewer pieces.
+The tokens past the live ones count as one more request, whose lack of keys gives them zeros.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch.nn.functional import pad
 
-from slotwise.kernels.csr import Csr
 from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.padding import count_live_requests, live_requests_torch
+from slotwise.kernels.schedule import ints_at
 
 BLOCK_HEADS = 64  # the query heads, of one token or several, that a thread block holds
-ITEM_FIELDS = (
-    "first_query", "queries", "first_page", "length", "first_key", "end_key", "partial", "head",
-)  # fmt: skip
-MERGE_FIELDS = ("first_head", "end_head", "first_partial", "end_partial", "stride")
 
 # Costs are in blocks of keys.
 _KEYS = tl.constexpr(64)
@@ -36,94 +34,149 @@ _SMALL_SHARE = tl.constexpr(4)  # finer cuts cost more to merge than they save, 
 _TILE_BLOCK = 256
 
 
-@dataclass(frozen=True)
-class WorkList:
-    """Where the kernel reads its work. Heads are counted through all of a batch's queries."""
+class MlaPlanInfo(NamedTuple):
+    """FlashInfer's `MLAPlanInfo`. Offsets count bytes. Merges count heads through all queries."""
 
-    items: torch.Tensor  # int32 [ITEM_FIELDS, tiles + clusters]; `head` stays 0
-    item_indptr: torch.Tensor  # int32 [clusters + 1]; the first stays 0
-    merges: torch.Tensor  # int32 [MERGE_FIELDS, clusters * cluster_size]
-    heads: int
     cluster_size: int
+    num_clusters: int
+    q_indptr_offset: int  # [work items] the tile's first query
+    kv_indptr_offset: int  # [work items] where its request begins in the page indices
+    partial_indptr_offset: int  # [work items] its first partial output, or -1 if it is whole
+    merge_packed_offset_start_offset: int  # this and the next four are [thread blocks]
+    merge_packed_offset_end_offset: int
+    merge_partial_packed_offset_start_offset: int
+    merge_partial_packed_offset_end_offset: int
+    merge_partial_stride_offset: int
+    q_len_offset: int  # [work items]
+    kv_len_offset: int  # [work items] the keys that the tile's last query sees
+    q_start_offset: int  # [work items] always 0, since tiles hold whole queries
+    kv_start_offset: int  # [work items]
+    kv_end_offset: int  # [work items]
+    work_indptr_offset: int  # [num_clusters + 1]
+    partial_o_offset: int  # this and the next lie in the float workspace
+    partial_lse_offset: int
 
     @property
-    def clusters(self) -> int:
-        return len(self.item_indptr) - 1
+    def item_offsets(self) -> tuple[int, ...]:
+        return *self[2:5], *self[10:15]
+
+    @property
+    def merge_offsets(self) -> tuple[int, ...]:
+        return self[5:10]
+
+
+class WorkList(NamedTuple):
+    """Where the kernel reads its work, and the constants that its planner would work from."""
+
+    workspace: torch.Tensor
+    info: MlaPlanInfo
+    num_tokens: int  # the rows of Q
+    heads: int
+    causal: bool = True
 
     @property
     def tile_queries(self) -> int:
-        return self.cluster_size * BLOCK_HEADS // self.heads
+        return self.info.cluster_size * BLOCK_HEADS // self.heads
+
+    def ints(self, offset: int, count: int) -> torch.Tensor:
+        return self.workspace[offset : offset + 4 * count].view(torch.int32)
 
 
-class Tiles(NamedTuple):
-    """int64 `[tiles]` each."""
-
-    first_query: torch.Tensor
-    queries: torch.Tensor
-    first_page: torch.Tensor  # where the row begins in `paged_kv_indices`
-    length: torch.Tensor  # the keys that its last query sees
+def most_tiles(batch_size: int, num_tokens: int, tile_queries: int) -> int:
+    """Each request, and the padding, may end in a tile that is not full."""
+    return num_tokens // tile_queries + batch_size + 1
 
 
 @triton.jit
-def _tiles(tile, live, indptr, last_page_len, tokens_per_row, tile_queries, page_size):
-    tiles_per_row = tl.cdiv(tokens_per_row, tile_queries)
-    row, earlier = tile // tiles_per_row, tile % tiles_per_row * tile_queries
-    queries = tl.minimum(tokens_per_row - earlier, tile_queries)
-    first_page = tl.load(indptr + row, live, 0)
-    pages = tl.load(indptr + row + 1, live, 0) - first_page
-    length = (pages - 1) * page_size + tl.load(last_page_len + row, live, 0)
-    length = tl.maximum(length - (tokens_per_row - earlier - queries), 0)
-    # An empty row needs a work item too, which writes its zeros.
-    blocks = tl.maximum(tl.cdiv(length, _KEYS), 1).to(tl.int64)
-    return row * tokens_per_row + earlier, queries, first_page, length, blocks
+def _tiles(slot, arrays, sizes):
+    """The tiles in these slots, and whether there are any.
+
+    Request i's tiles lie from slot `qo_indptr[i] // tile_queries + i` on. That leaves a few slots
+    empty, but lets a slot find its request by bisection, with no prefix sum.
+    """
+    qo_indptr, kv_indptr, kv_lens = arrays
+    live_requests, live_tokens, num_tokens, tile_queries, page_size, causal = sizes
+    request = tl.zeros_like(slot)
+    candidates = live_requests + 1
+    while candidates > 1:
+        half = candidates // 2
+        first_slot = tl.load(qo_indptr + request + half) // tile_queries + request + half
+        request = tl.where(first_slot <= slot, request + half, request)
+        candidates -= half
+
+    is_live = request < live_requests
+    start = tl.where(is_live, tl.load(qo_indptr + request), live_tokens)
+    end = tl.where(is_live, tl.load(qo_indptr + request + 1, is_live, 0), num_tokens)
+    first_query = start + (slot - start // tile_queries - request) * tile_queries
+    queries = tl.minimum(end - first_query, tile_queries)
+    first_page = tl.load(kv_indptr + request, is_live, 0)
+    length = tl.load(kv_lens + request, is_live, 0)
+    if page_size > 0:
+        pages = tl.load(kv_indptr + request + 1, is_live, 0) - first_page
+        length = tl.where(pages > 0, (pages - 1) * page_size + length, 0)
+    length = tl.maximum(length - causal * (end - first_query - queries), 0)
+    # A tile with no keys needs a work item too, which writes its zeros.
+    blocks = tl.maximum(tl.cdiv(length.to(tl.int64), _KEYS), 1)
+    return queries > 0, first_query, queries, first_page, length, blocks
 
 
 @triton.jit(
-    do_not_specialize=["capacity", "num_tiles", "tokens_per_row", "tile_queries", "heads"],
-    do_not_specialize_on_alignment=["items", "item_indptr", "merges"],
-)
+    do_not_specialize=[
+        "batch_size", "num_tokens", "num_slots", "tile_queries", "heads", "page_size", "causal",
+        "cluster_size",
+    ],
+    do_not_specialize_on_alignment=["qo_indptr", "kv_indptr", "kv_lens"],
+)  # fmt: skip
 def _write_work_list(
-    items, item_indptr, merges, capacity,
-    indptr, last_page_len, num_tiles, tokens_per_row, tile_queries, heads,
-    PAGE_SIZE: tl.constexpr, CLUSTER_SIZE: tl.constexpr, TILES: tl.constexpr,
+    workspace, q_indptr_at, kv_indptr_at, partial_indptr_at,
+    q_len_at, kv_len_at, q_start_at, kv_start_at, kv_end_at,
+    first_head_at, end_head_at, first_partial_at, end_partial_at, stride_at, work_indptr_at,
+    qo_indptr, kv_indptr, kv_lens, batch_size, num_tokens, num_slots,
+    tile_queries, heads, page_size, causal, cluster_size,
+    TILES: tl.constexpr,
 ):  # fmt: skip
     # A program writes one cluster's work. Each repeats the sums, so that none waits for another.
     cluster, clusters = tl.program_id(0), tl.num_programs(0)
+    live_requests, live_tokens = count_live_requests(qo_indptr, batch_size, num_tokens, TILES)
+    arrays = qo_indptr, kv_indptr, kv_lens
+    sizes = live_requests, live_tokens, num_tokens, tile_queries, page_size, causal
+    num_tiles = tl.zeros((), tl.int32)
     total = tl.zeros((), tl.int64)
     largest = tl.zeros((), tl.int64)
     done = tl.zeros((), tl.int32)
-    while done < num_tiles:
-        tile = done + tl.arange(0, TILES)
-        live = tile < num_tiles
-        blocks = _tiles(tile, live, indptr, last_page_len, tokens_per_row, tile_queries, PAGE_SIZE)[
-            4
-        ]
-        total += tl.sum(tl.where(live, _START + blocks, 0))
-        largest = tl.maximum(largest, tl.max(tl.where(live, blocks, 0)))
+    while done < num_slots:
+        is_tile, _, _, _, _, blocks = _tiles(done + tl.arange(0, TILES), arrays, sizes)
+        num_tiles += tl.sum(is_tile.to(tl.int32))
+        total += tl.sum(tl.where(is_tile, _START + blocks, 0))
+        largest = tl.maximum(largest, tl.max(tl.where(is_tile, blocks, 0)))
         done += TILES
     small_share = tl.minimum(tl.cdiv(_SMALL_SHARE * total, clusters), _SMALL_SHARE)
     share = tl.maximum(tl.cdiv(total, clusters), small_share)
-    rounds, spread = tl.cdiv(num_tiles, clusters), tl.maximum(clusters // num_tiles, 1)
+    rounds = tl.cdiv(num_tiles, clusters)
+    spread = tl.maximum(clusters // tl.maximum(num_tiles, 1), 1)
     even_piece = tl.maximum(tl.cdiv(largest, spread), small_share)
     is_even = rounds * (_START + even_piece) <= _START + share + _MERGE
-    share = tl.where(is_even, rounds * even_piece, share)
+    share = tl.maximum(tl.where(is_even, rounds * even_piece, share), 1)
 
     line = tl.zeros((), tl.int64)
     items_before = tl.zeros((), tl.int32)
     partials_before = tl.zeros((), tl.int32)
     end_item = tl.zeros((), tl.int32)
-    merged_cuts = tl.zeros((), tl.int32)
+    # The cluster begins inside one tile at most, so each of these sums has one term at most.
+    cut_head = tl.zeros((), tl.int32)
+    cut_stride = tl.zeros((), tl.int32)
+    cut_partial = tl.zeros((), tl.int32)
+    cut_piece = tl.zeros((), tl.int32)
+    cut_pieces = tl.zeros((), tl.int32)
     done = tl.zeros((), tl.int32)
-    while done < num_tiles:
-        tile = done + tl.arange(0, TILES)
-        live = tile < num_tiles
-        first_query, queries, first_page, length, blocks = _tiles(
-            tile, live, indptr, last_page_len, tokens_per_row, tile_queries, PAGE_SIZE
+    while done < num_slots:
+        is_tile, first_query, queries, first_page, length, blocks = _tiles(
+            done + tl.arange(0, TILES), arrays, sizes
         )
-        cost = tl.where(live, tl.where(is_even, spread * even_piece, _START + blocks), 0)
+        cost = tl.where(is_tile, tl.where(is_even, spread * even_piece, _START + blocks), 0)
         keys_at = line + tl.cumsum(cost, 0) - cost + tl.where(is_even, 0, _START)
         first = (keys_at // share).to(tl.int32)
-        pieces = tl.where(live, ((keys_at + blocks - 1) // share).to(tl.int32) - first + 1, 0)
+        pieces = tl.where(is_tile, ((keys_at + blocks - 1) // share).to(tl.int32) - first + 1, 0)
         partials = tl.where(pieces > 1, pieces * queries * heads, 0)
         first_partial = partials_before + tl.cumsum(partials, 0) - partials
 
@@ -132,132 +185,154 @@ def _write_work_list(
         first_key = tl.maximum(cluster * share - keys_at, 0) * _KEYS
         end_key = tl.minimum(((cluster + 1) * share - keys_at) * _KEYS, length)
         partial = tl.where(pieces > 1, first_partial + piece * queries * heads, -1)
-        item = items + (items_before + tl.cumsum(pieces, 0) - pieces + piece)
-        tl.store(item, first_query, is_mine)
-        tl.store(item + capacity, queries, is_mine)
-        tl.store(item + 2 * capacity, first_page, is_mine)
-        tl.store(item + 3 * capacity, length, is_mine)
-        tl.store(item + 4 * capacity, first_key.to(tl.int32), is_mine)
-        tl.store(item + 5 * capacity, end_key.to(tl.int32), is_mine)
-        tl.store(item + 6 * capacity, partial, is_mine)
+        item = items_before + tl.cumsum(pieces, 0) - pieces + piece
+        tl.store(ints_at(workspace, q_indptr_at) + item, first_query, is_mine)
+        tl.store(ints_at(workspace, kv_indptr_at) + item, first_page, is_mine)
+        tl.store(ints_at(workspace, partial_indptr_at) + item, partial, is_mine)
+        tl.store(ints_at(workspace, q_len_at) + item, queries, is_mine)
+        tl.store(ints_at(workspace, kv_len_at) + item, length, is_mine)
+        tl.store(ints_at(workspace, q_start_at) + item, 0, is_mine)
+        tl.store(ints_at(workspace, kv_start_at) + item, first_key.to(tl.int32), is_mine)
+        tl.store(ints_at(workspace, kv_end_at) + item, end_key.to(tl.int32), is_mine)
 
-        # The cluster begins inside one tile at most, so one lane at most stores.
         is_cut = is_mine & (piece > 0)
-        stride = queries * heads
-        each = tl.cdiv(stride, tl.maximum(pieces - 1, 1) * CLUSTER_SIZE)
-        for block in tl.static_range(CLUSTER_SIZE):
-            begin = tl.minimum(((piece - 1) * CLUSTER_SIZE + block) * each, stride)
-            merge = merges + cluster * CLUSTER_SIZE + block + tl.zeros_like(tile)
-            field = clusters * CLUSTER_SIZE
-            tl.store(merge, first_query * heads + begin, is_cut)
-            tl.store(merge + field, first_query * heads + tl.minimum(begin + each, stride), is_cut)
-            tl.store(merge + 2 * field, first_partial + begin, is_cut)
-            tl.store(merge + 3 * field, first_partial + partials, is_cut)
-            tl.store(merge + 4 * field, stride, is_cut)
-
-        merged_cuts += tl.sum(is_cut.to(tl.int32))
+        cut_head += tl.sum(tl.where(is_cut, first_query * heads, 0))
+        cut_stride += tl.sum(tl.where(is_cut, queries * heads, 0))
+        cut_partial += tl.sum(tl.where(is_cut, first_partial, 0))
+        cut_piece += tl.sum(tl.where(is_cut, piece, 0))
+        cut_pieces += tl.sum(tl.where(is_cut, pieces, 0))
         end_item += tl.sum(tl.minimum(tl.maximum(piece + 1, 0), pieces))
         line += tl.sum(cost)
         items_before += tl.sum(pieces)
         partials_before += tl.sum(partials)
         done += TILES
 
-    tl.store(item_indptr + cluster + 1, end_item)
-    if merged_cuts == 0:
-        idle = merges + cluster * CLUSTER_SIZE + tl.arange(0, CLUSTER_SIZE)
-        for index in tl.static_range(5):
-            tl.store(idle + index * clusters * CLUSTER_SIZE, 0)
+    work_indptr = ints_at(workspace, work_indptr_at)
+    tl.store(work_indptr, 0, cluster == 0)
+    tl.store(work_indptr + cluster + 1, end_item)
+    # The thread blocks that merge a tile take equal parts of its heads. Without a cut, all is 0.
+    nth = tl.arange(0, 2)
+    block, is_block = cluster * cluster_size + nth, nth < cluster_size
+    each = tl.cdiv(cut_stride, tl.maximum(cut_pieces - 1, 1) * cluster_size)
+    begin = tl.minimum(((cut_piece - 1) * cluster_size + nth) * each, cut_stride)
+    end = tl.minimum(begin + each, cut_stride)
+    end_partial = cut_partial + cut_pieces * cut_stride
+    tl.store(ints_at(workspace, first_head_at) + block, cut_head + begin, is_block)
+    tl.store(ints_at(workspace, end_head_at) + block, cut_head + end, is_block)
+    tl.store(ints_at(workspace, first_partial_at) + block, cut_partial + begin, is_block)
+    tl.store(ints_at(workspace, end_partial_at) + block, end_partial, is_block)
+    tl.store(ints_at(workspace, stride_at) + block, cut_stride, is_block)
 
 
-def write_work_list(csr: Csr, page_size: int, tokens_per_row: int, work: WorkList) -> None:
-    """Fill `work` for the rows of `csr`, which have equally many queries, in one launch."""
-    indptr, _, last_page_len = csr
-    num_tiles = len(last_page_len) * ceil_div(tokens_per_row, work.tile_queries)
+def write_work_list(
+    qo_indptr: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_lens: torch.Tensor,
+    work: WorkList,
+    page_size: int = 0,
+) -> None:
+    """Fill `work` in one launch. With a `page_size`, `kv_lens` are those of the last pages."""
+    info, batch_size = work.info, kv_lens.shape[0]
     launch(
-        _write_work_list, (work.clusters,),
-        work.items, work.item_indptr, work.merges, work.items.stride(0),
-        indptr, last_page_len, num_tiles, tokens_per_row, work.tile_queries, work.heads,
-        PAGE_SIZE=page_size, CLUSTER_SIZE=work.cluster_size, TILES=_TILE_BLOCK,
+        _write_work_list, (info.num_clusters,),
+        work.workspace, *info.item_offsets, *info.merge_offsets, info.work_indptr_offset,
+        qo_indptr, kv_indptr, kv_lens, batch_size, work.num_tokens,
+        most_tiles(batch_size, work.num_tokens, work.tile_queries),
+        work.tile_queries, work.heads, page_size, int(work.causal), info.cluster_size,
+        TILES=_TILE_BLOCK,
     )  # fmt: skip
 
 
-def write_work_list_torch(csr: Csr, page_size: int, tokens_per_row: int, work: WorkList) -> None:
-    """The twin of `write_work_list`. It reads nothing back either, so it can be captured."""
-    indptr, last_page_len = csr[0].long(), csr[2].long()
-    tiles_per_row = ceil_div(tokens_per_row, work.tile_queries)
-    tile = torch.arange(len(last_page_len) * tiles_per_row, device=indptr.device)
-    qo_indptr = torch.arange(len(indptr), device=indptr.device) * tokens_per_row
-    lengths = (indptr.diff() - 1) * page_size + last_page_len
-    row, nth = tile // tiles_per_row, tile % tiles_per_row
-    deal_out(tiles_of(row, nth, qo_indptr, indptr, lengths, work.tile_queries), work)
-
-
-def tiles_of(
-    row: torch.Tensor,
-    nth: torch.Tensor,
+def write_work_list_torch(
     qo_indptr: torch.Tensor,
-    indptr: torch.Tensor,
-    lengths: torch.Tensor,
-    tile_queries: int,
-) -> Tiles:
-    """The `nth` tile of each `row`."""
-    first_query = qo_indptr[row] + nth * tile_queries
-    left = qo_indptr[row + 1] - first_query
-    queries = left.clamp(max=tile_queries)
-    return Tiles(first_query, queries, indptr[row], (lengths[row] - (left - queries)).clamp(min=0))
+    kv_indptr: torch.Tensor,
+    kv_lens: torch.Tensor,
+    work: WorkList,
+    page_size: int = 0,
+) -> None:
+    """The twin of `write_work_list`. It reads nothing back either, so it can be captured."""
+    if page_size:
+        pages = kv_indptr.diff().long()
+        kv_lens = ((pages - 1) * page_size + kv_lens) * (pages > 0)
+    is_live, starts = live_requests_torch(qo_indptr, work.num_tokens)
+    starts = pad(starts, (0, 1), value=work.num_tokens)
+    first_pages, kv_lens = (pad(each * is_live, (0, 1)) for each in (kv_indptr[:-1], kv_lens))
+
+    first_tiles = pad(ceil_div(starts.diff(), work.tile_queries).cumsum(0), (1, 0))
+    tile = _count_to(most_tiles(len(is_live), work.num_tokens, work.tile_queries), starts)
+    request = torch.searchsorted(first_tiles[1:-1], tile, right=True)
+    first_query = starts[request] + (tile - first_tiles[request]) * work.tile_queries
+    left = starts[request + 1] - first_query
+    queries = left.clamp(0, work.tile_queries)
+    length = (kv_lens[request] - work.causal * (left - queries)).clamp(min=0)
+    _deal_out(first_query, queries, first_pages[request].long(), length, work)
 
 
-def deal_out(tiles: Tiles, work: WorkList) -> None:
-    """Fill `work` for any tiles. Prompts are planned with this, on the host."""
-    clusters, size, keys = work.clusters, work.cluster_size, _KEYS.value
-    blocks = ceil_div(tiles.length, keys).clamp(min=1)
+def _deal_out(
+    first_query: torch.Tensor,
+    queries: torch.Tensor,
+    first_page: torch.Tensor,
+    length: torch.Tensor,
+    work: WorkList,
+) -> None:
+    """Each argument has an entry for each tile. Those with no queries come last."""
+    info, keys = work.info, _KEYS.value
+    clusters, size, is_tile = info.num_clusters, info.cluster_size, queries > 0
+    blocks = ceil_div(length, keys).clamp(min=1) * is_tile
     share, keys_at = _lay_out(blocks, clusters)
     first = keys_at // share
-    pieces = (keys_at + blocks - 1) // share - first + 1
-    stride = tiles.queries * work.heads
+    pieces = ((keys_at + blocks - 1) // share - first + 1) * is_tile
+    stride = queries * work.heads
     partials = pieces * stride * (pieces > 1)
     first_partial = partials.cumsum(0) - partials
 
-    def count_to(end: int) -> torch.Tensor:
-        return torch.arange(end, device=blocks.device)
-
-    item, ends = count_to(work.items.shape[1]), pieces.cumsum(0)
+    item, ends = _count_to(len(queries) + clusters, queries), pieces.cumsum(0)
     tile = torch.searchsorted(ends[:-1], item, right=True)
     piece = item - (ends - pieces)[tile]
     cluster = first[tile] + piece
     first_key = (cluster * share - keys_at[tile]).clamp(min=0) * keys
-    end_key = torch.minimum(((cluster + 1) * share - keys_at[tile]) * keys, tiles.length[tile])
+    end_key = torch.minimum(((cluster + 1) * share - keys_at[tile]) * keys, length[tile])
     partial = torch.where(pieces[tile] > 1, first_partial[tile] + piece * stride[tile], -1)
-    items = torch.stack([*(field[tile] for field in tiles), first_key, end_key, partial])
-    work.items[:-1] = torch.where(item < ends[-1], items, work.items[:-1])
+    items = (
+        first_query[tile], first_page[tile], partial,
+        queries[tile], length[tile], torch.zeros_like(item), first_key, end_key,
+    )  # fmt: skip
+    for offset, values in zip(info.item_offsets, items, strict=True):
+        stored = work.ints(offset, len(item))
+        stored.copy_(torch.where(item < ends[-1], values, stored))
     cluster = torch.where(item < ends[-1], cluster, clusters)
-    work.item_indptr.copy_(torch.searchsorted(cluster, count_to(clusters + 1)))
+    work_indptr = torch.searchsorted(cluster, _count_to(clusters + 1, item))
+    work.ints(info.work_indptr_offset, clusters + 1).copy_(work_indptr)
 
-    block = count_to(clusters * size)
-    tile = (torch.searchsorted(first, block // size) - 1).clamp(min=0)
+    block = _count_to(clusters * size, item)
+    tile = (torch.searchsorted(torch.where(is_tile, first, clusters), block // size) - 1).clamp(0)
     nth, merging = block - (first[tile] + 1) * size, (pieces[tile] - 1) * size
     each = ceil_div(stride[tile], merging.clamp(min=1))
     begin, end = (torch.minimum(at * each, stride[tile]) for at in (nth, nth + 1))
-    first_head, first_partial = tiles.first_query[tile] * work.heads, first_partial[tile]
-    heads = first_head + begin, first_head + end
-    merges = torch.stack(
-        [*heads, first_partial + begin, first_partial + partials[tile], stride[tile]]
-    )
-    work.merges.copy_(merges * ((nth >= 0) & (nth < merging)))
+    first_head, first_partial = first_query[tile] * work.heads, first_partial[tile]
+    merges = (
+        first_head + begin, first_head + end,
+        first_partial + begin, first_partial + partials[tile], stride[tile],
+    )  # fmt: skip
+    for offset, values in zip(info.merge_offsets, merges, strict=True):
+        work.ints(offset, len(block)).copy_(values * ((nth >= 0) & (nth < merging)))
 
 
 def _lay_out(blocks: torch.Tensor, clusters: int) -> tuple[torch.Tensor, torch.Tensor]:
     """A cluster's share of the line, and where on it each tile's keys begin."""
-    start, tiles = _START.value, len(blocks)
-    ends = (start + blocks).cumsum(0)
+    start, tiles = _START.value, (blocks > 0).sum()
+    ends = ((start + blocks) * (blocks > 0)).cumsum(0)
     small_share = ceil_div(_SMALL_SHARE.value * ends[-1], clusters).clamp(max=_SMALL_SHARE.value)
     share = torch.maximum(ceil_div(ends[-1], clusters), small_share)
     # With equal stretches, a cluster has `rounds` tiles, or a tile has `spread` clusters.
-    rounds, spread = ceil_div(tiles, clusters), max(clusters // tiles, 1)
+    rounds, spread = ceil_div(tiles, clusters), (clusters // tiles.clamp(min=1)).clamp(min=1)
     even_piece = torch.maximum(ceil_div(blocks.max(), spread), small_share)
     is_even = rounds * (start + even_piece) <= start + share + _MERGE.value
-    evenly = torch.arange(tiles, device=blocks.device) * spread * even_piece
     return (
-        torch.where(is_even, rounds * even_piece, share),
-        torch.where(is_even, evenly, ends - blocks),
+        torch.where(is_even, rounds * even_piece, share).clamp(min=1),
+        torch.where(is_even, _count_to(len(blocks), blocks) * spread * even_piece, ends - blocks),
     )
+
+
+def _count_to(end: int, like: torch.Tensor) -> torch.Tensor:
+    return torch.arange(end, device=like.device)

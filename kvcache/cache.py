@@ -174,7 +174,7 @@ class PagedKvCache:
         """Commit `new_tokens[id]` more tokens for each request, in that order."""
         stepper = self._allocator.stepper
         advance = stepper.step(new_tokens)
-        return Step(stepper, self._pool, advance, batches_of(advance))
+        return Step(stepper, self._pool, advance, batches_of(advance, is_prefill=True))
 
     def set_decoding(self, request_ids: Iterable[int] | None, num_rows: int | None = None) -> None:
         """Choose the rows of `decode_step`, padded to `num_rows`. A released one becomes padding.
@@ -195,10 +195,10 @@ class PagedKvCache:
             longest = stepper.state.table.longest
             advance = stepper.decode_for_graph(np.full(rows, longest), tokens_per_row, longest)
             stepper.state.bounds.caller_replays = True
-            batches = batches_of(advance, True, "caller", longest)
+            batches = batches_of(advance, replayed_by="caller", max_kv_len=longest)
         else:
             advance = stepper.decode(rows, tokens_per_row, stall=False)
-            batches = batches_of(advance, is_decode=True)
+            batches = batches_of(advance)
         return Step(stepper, self._pool, advance, batches)
 
     # Look-ups, which may wait for the device

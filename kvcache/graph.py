@@ -9,7 +9,6 @@ import numpy as np
 
 from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kernels.launch import power_of_two
-from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.cache import PagedKvCache, parts_of
 from slotwise.kvcache.capture import CudaRecorder, first_cause, no_garbage_collection, recorder_for
 from slotwise.kvcache.checks import whole_number
@@ -23,7 +22,7 @@ _SHORTEST_BUCKET = 256  # tokens
 
 class _Capture(NamedTuple):
     replay: Callable[[], None]
-    batches: list[Batch]  # they hold the backends, whose buffers the graph uses
+    step: Step  # it holds arrays that the graph uses
     result: Any
 
 
@@ -77,14 +76,11 @@ class DecodeGraph(Generic[Result]):
         rows = stepper.count_decode_rows()
         if not (capture := self._capture_for(rows)):
             advance = stepper.decode(rows, tokens, stall=True)
-            batches = batches_of(advance, is_decode=True)
-            return self._run_step(Step(stepper, self._pool, advance, batches))
+            return self._run_step(Step(stepper, self._pool, advance, batches_of(advance)))
 
         state = stepper.state
         slots = state.rows.slots_cpu[: power_of_two(rows)]
         lengths = state.bounds.lengths_after(slots, tokens, stall=True)
-        for table, batch in zip(state.tables, capture.batches, strict=True):
-            self._pool.attention.before_replay(batch, lengths.clip(max=table.most_listed(tokens)))
         with state:
             state.epoch += 1
             state.bounds.charge(slots, lengths, tokens, stall=True)
@@ -112,8 +108,9 @@ class DecodeGraph(Generic[Result]):
 
         def work() -> None:
             advance = stepper.decode_for_graph(bounds, self._tokens_per_row, max_kv_len)
-            batches = batches_of(advance, True, "DecodeGraph", max_kv_len)
-            runs.append((batches, self._run_step(Step(stepper, self._pool, advance, batches))))
+            batches = batches_of(advance, replayed_by="DecodeGraph", max_kv_len=max_kv_len)
+            step = Step(stepper, self._pool, advance, batches)
+            runs.append((step, self._run_step(step)))
 
         try:
             with stepper.state.rows.idle(), no_garbage_collection():

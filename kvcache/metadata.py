@@ -5,7 +5,9 @@ from typing import Any, Self
 import torch
 
 from slotwise.kernels import ops
-from slotwise.kernels.csr import Csr
+from slotwise.kernels.csr import Csr, empty_csr
+from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.sets import KernelSet
 from slotwise.kvcache.checks import INDEX_DTYPES, INT32_MAX, check_tensor, whole_number
 from slotwise.kvcache.errors import ClosedMetadata
 
@@ -75,9 +77,7 @@ class FlashInferKvMetadata:
     @property
     def arrays(self) -> Csr:
         """indptr, indices and last_page_len, in the order that FlashInfer takes them."""
-        if self._arrays is None:
-            raise ClosedMetadata("this metadata is closed")
-        return self._arrays
+        return check_open(self)
 
     @property
     def paged_kv_indptr(self) -> torch.Tensor:
@@ -103,7 +103,7 @@ class FlashInferKvMetadata:
         self._notes.clear()
 
     def __enter__(self) -> Self:
-        _ = self.arrays
+        check_open(self)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -122,6 +122,45 @@ class FlashInferKvMetadata:
     def _live_values(self) -> tuple[int, list[int], list[int]]:
         indptr, indices, _ = self.arrays
         return self.page_size, self.lengths().tolist(), indices[: int(indptr[-1])].tolist()
+
+
+class DraftMetadata(FlashInferKvMetadata):
+    """The metadata of `requests` with a row for each of their drafts, which ends at that token.
+
+    Attention never reads it, so each look at its arrays writes them, in one launch. A graph may
+    have been replayed since the last.
+    """
+
+    def __init__(
+        self, requests: FlashInferKvMetadata, drafts: int, longest: int, kernels: KernelSet
+    ) -> None:
+        super().__init__(*requests.arrays, requests.page_size)
+        self._drafts, self._longest, self._kernels = drafts, longest, kernels
+        self._by_draft: Csr | None = None
+
+    @property
+    def arrays(self) -> Csr:
+        _, indices, last_page_len = by_request = check_open(self)
+        if self._by_draft is None:
+            rows = len(last_page_len)
+            pages = min(rows * ceil_div(self._longest, self.page_size), len(indices))
+            if (listed := self._drafts * max(pages, 1)) > INT32_MAX:
+                raise ValueError(f"the drafts could list {listed:,} pages, more than int32 counts")
+            with torch.inference_mode(False):
+                self._by_draft = empty_csr(rows * self._drafts, listed, indices.device)
+        self._kernels.write_chunk_csr(by_request, self.page_size, INT32_MAX, self._by_draft)
+        return self._by_draft
+
+    def close(self) -> None:
+        super().close()
+        self._by_draft = None
+
+
+def check_open(metadata: FlashInferKvMetadata) -> Csr:
+    """Returns the arrays that it was made from."""
+    if metadata._arrays is None:
+        raise ClosedMetadata("this metadata is closed")
+    return metadata._arrays
 
 
 def notes_on(metadata: FlashInferKvMetadata) -> dict[str, Any]:

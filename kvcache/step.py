@@ -1,6 +1,5 @@
 """One forward pass's view of the cache."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Literal
 
@@ -12,7 +11,7 @@ from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.checks import INDEX_DTYPES, check_tensor
 from slotwise.kvcache.errors import KvCacheError, StaleStep
-from slotwise.kvcache.metadata import FlashInferKvMetadata
+from slotwise.kvcache.metadata import DraftMetadata, FlashInferKvMetadata, check_open
 from slotwise.kvcache.pages.state import PageState
 from slotwise.kvcache.pages.stepper import Advance, Stepper
 from slotwise.kvcache.pool import Pool
@@ -20,27 +19,22 @@ from slotwise.kvcache.pool import Pool
 
 def batches_of(
     advance: Advance,
-    is_decode: bool = False,
+    is_prefill: bool = False,
     replayed_by: Literal["DecodeGraph", "caller"] | None = None,
     max_kv_len: int | None = None,
 ) -> list[Batch]:
     """What attention is told about the step in each layer group. It counts only listed keys."""
-    tables, group_arrays, _, qo_indptr, lengths, exact = advance
+    tables, group_arrays, _, starts, lengths, exact = advance
     batches = []
     for table, arrays in zip(tables, group_arrays, strict=True):
-        listed = _listed_keys(table, lengths, qo_indptr, exact)
-        longest = max_kv_len and min(max_kv_len, table.most_listed(arrays.entries_per_row))
-        metadata = FlashInferKvMetadata(*arrays.row_csr, table.page_size)
-        batch = Batch(metadata, qo_indptr, listed, exact, is_decode, replayed_by, longest)
-        if (drafts := arrays.entries_per_row) > 1:
-            batch.by_query = dataclasses.replace(
-                batch,
-                metadata=FlashInferKvMetadata(*arrays.csr, table.page_size),
-                qo_indptr_cpu=np.arange(batch.num_tokens + 1),
-                lengths_cpu=listed.repeat(drafts),
-                exact=False,
+        listed = _listed_keys(table, lengths, starts, exact)
+        longest = max_kv_len and min(max_kv_len, table.most_listed(int(starts[1])))
+        metadata = FlashInferKvMetadata(*arrays.csr, table.page_size)
+        batches.append(
+            Batch(
+                metadata, arrays.qo_indptr, starts, listed, exact, is_prefill, replayed_by, longest
             )
-        batches.append(batch)
+        )
     return batches
 
 
@@ -55,6 +49,14 @@ def _listed_keys(
     return lengths - table.reach.first_page(lengths - counts, table.page_size) * table.page_size
 
 
+def _for_callers(batch: Batch, stepper: Stepper) -> FlashInferKvMetadata:
+    """Attention takes a request's drafts as one row. Callers see a row for each."""
+    if batch.is_prefill or batch.max_query_len == 1:
+        return batch.metadata
+    longest = batch.max_kv_len or int(batch.lengths_cpu.max())
+    return DraftMetadata(batch.metadata, batch.max_query_len, longest, stepper.kernels)
+
+
 class Step:
     """Made by `PagedKvCache.step` and `decode_step`, and stale once the cache changes again.
 
@@ -67,8 +69,9 @@ class Step:
     def __init__(
         self, stepper: Stepper, pool: Pool, advance: Advance, batches: list[Batch]
     ) -> None:
-        arrays, batch = advance.arrays[0], batches[0]
-        self.metadata = (batch.by_query or batch).metadata
+        arrays = advance.arrays[0]
+        self._metadata = [_for_callers(batch, stepper) for batch in batches]
+        self.metadata = self._metadata[0]
         self.slots = arrays.slots  # [rows] -1 for padding
         self.active = arrays.active  # [rows] False if idle
         self.positions = arrays.positions  # [tokens] 0 if idle
@@ -99,7 +102,7 @@ class Step:
         `sinks` holds a logit for each query head.
         """
         self._current_state()
-        _ = self.metadata.arrays  # closed metadata is refused before anything is written
+        check_open(self.metadata)  # before anything is written
         if not self._batches[0].replayed_by and transfer.capturing(self._pool.device):
             raise KvCacheError("attention can be captured only together with its `decode_step`")
         layer = self._pool.checked_layer(layer)
@@ -110,8 +113,7 @@ class Step:
     def for_layer(self, layer: int) -> tuple[FlashInferKvMetadata, torch.Tensor]:
         """`metadata` and `places` in that layer's pool. A row lists only the pages in its reach."""
         group = self._pool.groups.group_of[self._pool.checked_layer(layer)]
-        batch = self._batches[group]
-        return (batch.by_query or batch).metadata, self._advance.arrays[group].places
+        return self._metadata[group], self._advance.arrays[group].places
 
     def rollback(self, accepted: torch.Tensor) -> None:
         """Keep only the first `accepted[row]` of this step's tokens, without waiting.

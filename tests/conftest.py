@@ -1,5 +1,6 @@
 """Fixtures for every suite. Nothing here loads torch: it takes a minute in the Soft-RoCE guest."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -63,10 +64,11 @@ def kernels(request):
     return request.param
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _untimed_backends():
-    """Tests name the backends that they expect, so on a GPU no timing may choose others."""
-    with mock.patch.dict(os.environ, SLOTWISE_TIME_BACKENDS="0"):
+@pytest.fixture(autouse=True)
+def _not_on_hopper():
+    """Tests name the backends that they expect on any card. test_hopper.py has Hopper's own."""
+    takes_fa3 = "slotwise.kvcache.attention.flashinfer.choice.takes_fa3"
+    with mock.patch(takes_fa3, return_value=False) if HAS_GPU else contextlib.nullcontext():
         yield
 
 
@@ -96,6 +98,6 @@ def flashinfer(pytestconfig):
     if not EMULATED:
         yield load_flashinfer()
         return
-    # Warps take fair turns, which XQA needs.
+    # Warps take fair turns, which XQA needs as a benchmark's peer.
     with emulated_slotwise(seed=pytestconfig.option.emulator_seed, fair=True):
         yield load_flashinfer()

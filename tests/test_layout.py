@@ -13,8 +13,8 @@ ROOT = Path(__file__).parent.parent
 # Each part may import only itself and those before it.
 LAYERS = {
     "kvcache": [
-        "errors", "checks", "transfer", "capture", "sizes", "metadata", "attention", "pages",
-        "groups", "pool", "step", "cache", "copying", "prefix", "graph",
+        "errors", "checks", "transfer", "capture", "sizes", "metadata", "attention", "flashinfer",
+        "pages", "groups", "pool", "step", "cache", "copying", "prefix", "graph",
     ],
     "rdma": ["errors", "formats", "transport", "server", "client", "expert_cache"],
     "serving": ["errors", "models", "drop_in", "engine", "streaming", "plugins", "cli"],

@@ -16,7 +16,7 @@ from functools import partial
 import torch
 
 from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
-from slotwise.kvcache.attention.flashinfer.fa2 import has_sound_fa3
+from slotwise.kvcache.attention.flashinfer.private import has_fa3
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 # dtype, KV dtype, head size, window, soft cap
@@ -27,15 +27,12 @@ FA2 = [
     (BF16, FP8, 64, False, False),
     (FP16, FP16, 64, True, True),
 ]
-FA3 = [(BF16, BF16, 128, False, False)]
-# dtype, KV dtype, page size, head size, query heads a KV head, window
+FA3 = FA2[:2]
+# The benchmarks' peer: dtype, KV dtype, page size, head size, query heads a KV head, window
 XQA = [
     (BF16, BF16, 16, 128, 4, False),
     (BF16, BF16, 16, 64, 4, False),
     (BF16, BF16, 16, 64, 3, False),
-    (BF16, BF16, 16, 64, 3, True),
-    (BF16, FP8, 16, 64, 3, False),
-    (BF16, BF16, 16, 64, 2, False),
 ]
 LATENT = BF16, BF16, BF16, torch.int32, 512, 64, False
 REHEARSED = ("torch.bfloat16 torch.bfloat16 size=64", "window=False")
@@ -50,8 +47,8 @@ def builders():
     from flashinfer.xqa import get_xqa_module
 
     kernels = {"fa2": FA2}
-    if torch.cuda.get_device_properties(0).major == 9:
-        kernels = {"fa3": FA3 if has_sound_fa3() else []} | kernels
+    if has_fa3(torch.device("cuda", 0)):
+        kernels = {"fa3": FA3} | kernels
     found = {}
     for kernel, modules in kernels.items():
         for dtype, kv_dtype, size, window, cap in modules:

@@ -1,10 +1,14 @@
 """What attention is told about one step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
+from slotwise.kernels.padding import live_requests_torch
+from slotwise.kvcache import transfer
+from slotwise.kvcache.errors import KvCacheError
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 
 
@@ -13,33 +17,56 @@ class Batch:
     """One step, shared by all its layers. A row here is one CSR row; it may be empty."""
 
     metadata: FlashInferKvMetadata
-    qo_indptr_cpu: np.ndarray  # [rows + 1] where each row's queries start
+    qo_indptr: torch.Tensor  # int32 [rows + 1] where each row's queries start
+    qo_indptr_cpu: np.ndarray | None  # None if only the device knows
     lengths_cpu: np.ndarray  # [rows] keys in each row, this step's included
-    # False: `lengths_cpu` are upper bounds. That happens only with `is_decode`.
-    exact: bool = True
-    # Equally many queries a row, in CSR buffers that every such step of this size reuses.
-    is_decode: bool = False
-    # Who replays the graph that holds, or may come to hold, these launches. `DecodeGraph` calls
-    # `before_replay` each time. A caller does not, so its plan must be right for any lengths.
+    exact: bool = True  # False: `lengths_cpu` are upper bounds
+    # The host describes each such step anew, so no graph holds it. Other steps reuse their arrays,
+    # and where the host knows their query counts, those are equal.
+    is_prefill: bool = False
+    # Who replays the graph that holds, or may come to hold, these launches.
     replayed_by: Literal["DecodeGraph", "caller"] | None = None
     max_kv_len: int | None = None  # set with `replayed_by`: no replay has a longer row
-    # The same step with a row for each query, where there are several and the caller has it.
-    by_query: "Batch | None" = None
+    # These two follow from `qo_indptr_cpu`, if there is one.
+    num_tokens: int = 0  # the rows of Q. Those past the live ones are padding
+    max_query_len: int = 0  # it sizes tiles, and a row with more queries is still right
     # What has been chosen or prepared for each kind of layer. A graph keeps its batch alive.
     plans: dict[Any, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if (starts := self.qo_indptr_cpu) is not None:
+            self.num_tokens = int(starts[-1])
+            self.max_query_len = int(np.diff(starts).max() if self.is_prefill else starts[1])
 
     @property
     def num_rows(self) -> int:
         return len(self.lengths_cpu)
 
     @property
-    def num_tokens(self) -> int:
-        return int(self.qo_indptr_cpu[-1])
+    def is_decode(self) -> bool:
+        """Whether every row has `max_query_len` queries."""
+        return self.qo_indptr_cpu is not None and not self.is_prefill
 
-    @property
-    def tokens_per_row(self) -> int:
-        """Of a decode batch."""
-        return int(self.qo_indptr_cpu[1])
+    def on_host(self) -> tuple[np.ndarray, np.ndarray]:
+        """`qo_indptr` and the exact lengths. It waits for the device if the host lacks either."""
+        if self.qo_indptr_cpu is None:
+            _, live = live_requests_torch(self.qo_indptr, self.num_tokens)
+            starts, lengths = transfer.read_back(live, self.metadata.lengths())
+            return starts, lengths
+        if self.exact:
+            return self.qo_indptr_cpu, self.lengths_cpu
+        return self.qo_indptr_cpu, transfer.read_back(self.metadata.lengths())[0]
+
+    def unplanned(self, **changes: Any) -> "Batch":
+        return replace(self, plans={}, **changes)
+
+
+def refuse_setup_in_capture(device: torch.device) -> None:
+    if transfer.capturing(device):
+        raise KvCacheError(
+            "attention cannot be set up during a capture: just before it, run one step of "
+            "the same size through the same layers, or call PagedAttention.reserve"
+        )
 
 
 def check_query_counts(qo_indptr: np.ndarray, lengths: np.ndarray, name: str) -> None:

@@ -1,11 +1,11 @@
-"""The arrays of `PagedAttention`'s decode steps. They never move, so a graph can hold them."""
+"""The arrays of `PagedAttention`'s steps that a graph may hold. They never move."""
 
 import numpy as np
 import torch
 
 from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kernels.launch import ceil_div, power_of_two
-from slotwise.kvcache.attention.batch import Batch
+from slotwise.kvcache.attention.batch import Batch, refuse_setup_in_capture
 from slotwise.kvcache.checks import INT32_MAX
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 
@@ -23,6 +23,9 @@ class DecodeBuffers:
         countable = min(INT32_MAX // self._width, (2**32 - 1) // (self._width * page_size))
         self._max_rows = min(max_rows, countable)
         self._sizes: dict[tuple[int, int], tuple[Batch, torch.Tensor]] = {}
+        self._uniform_qo_indptrs: dict[int, torch.Tensor] = {}
+        with torch.inference_mode(False):
+            self.ragged_qo_indptr = self._uniform_qo_indptr(1).clone()
         self._allocate(max(_INDICES_UP_FRONT // self._width, 1))
 
     def for_size(self, rows: int, tokens_per_row: int) -> tuple[Batch, torch.Tensor]:
@@ -40,15 +43,22 @@ class DecodeBuffers:
                 FlashInferKvMetadata(
                     indptr[: rows + 1], indices, last_page_len[:rows], self._page_size
                 ),
+                self._uniform_qo_indptr(tokens_per_row)[: rows + 1],
                 np.arange(rows + 1) * tokens_per_row,
                 np.full(rows, self._max_seq_len),
                 exact=False,
-                is_decode=True,
                 replayed_by="caller",
                 max_kv_len=self._max_seq_len,
             )
             self._sizes[rows, tokens_per_row] = batch, places[: rows * tokens_per_row]
         return self._sizes[rows, tokens_per_row]
+
+    def _uniform_qo_indptr(self, tokens_per_row: int) -> torch.Tensor:
+        if tokens_per_row not in self._uniform_qo_indptrs:
+            refuse_setup_in_capture(self._device)  # it would be filled only by a replay
+            rows = torch.arange(self._max_rows + 1, dtype=torch.int32, device=self._device)
+            self._uniform_qo_indptrs[tokens_per_row] = rows * tokens_per_row
+        return self._uniform_qo_indptrs[tokens_per_row]
 
     @torch.inference_mode(False)  # or they could be written only in inference mode
     def _allocate(self, rows: int) -> None:

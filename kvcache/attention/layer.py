@@ -100,6 +100,7 @@ class Layer(NamedTuple):
     dtype: torch.dtype
     kv_dtype: torch.dtype
     layout: str
+    causal: bool = True  # False: a query also sees its row's later keys
 
     @property
     def group_size(self) -> int:

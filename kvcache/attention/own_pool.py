@@ -73,14 +73,16 @@ def paged_attention(
 ) -> torch.Tensor:
     """Causal attention of each row's last tokens, `q[qo_indptr[i] : qo_indptr[i + 1]]`.
 
-    Padding, as `append_kv` has it, gets zeros. Planning needs the lengths and `qo_indptr` on the
-    host, and waits for them if they are not there. The plan is kept with `metadata` for later
+    Padding, as `append_kv` has it, gets zeros. The lengths and `qo_indptr` are checked on the
+    host, which waits for them if they are not there. The plan is kept with `metadata` for later
     layers, so make new metadata for each step instead of rewriting its arrays.
     """
     pools = _checked(pages, metadata, layout)
     k_pages, _ = token_major(pools, layout)
     if capturing(k_pages.device):
-        raise KvCacheError("paged_attention plans on the host, so a graph cannot hold it")
+        raise KvCacheError(
+            "paged_attention checks its batch on the host, so a graph cannot hold it"
+        )
     batch = _batch(metadata, qo_indptr)
     tokens = batch.num_tokens
     given = tokens if qo_indptr is None else max(tokens, len(q))
@@ -116,9 +118,9 @@ def _batch(metadata: FlashInferKvMetadata, qo_indptr: torch.Tensor | None) -> Ba
             raise ValueError("paged_kv_indptr must start at 0")
     check_query_counts(starts, lengths, "qo_indptr")
     # A twin of the metadata, or the two would keep each other's memory alive.
-    notes["batch"] = Batch(
-        FlashInferKvMetadata(*metadata.arrays, metadata.page_size), starts, lengths
-    )
+    twin = FlashInferKvMetadata(*metadata.arrays, metadata.page_size)
+    on_device = upload(starts, twin.paged_kv_indptr.device)
+    notes["batch"] = Batch(twin, on_device, starts, lengths, is_prefill=True)
     return notes["batch"]
 
 

@@ -1,6 +1,7 @@
 """Attention over an engine's own page table, lengths and pool."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from slotwise.kernels.launch import ceil_div, choose
 from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch, check_query_counts
-from slotwise.kvcache.attention.csr_attention import CsrAttention
+from slotwise.kvcache.attention.csr_attention import CsrAttention, runs_flashinfer
 from slotwise.kvcache.attention.decode_buffers import DecodeBuffers
+from slotwise.kvcache.attention.first_layer import FirstLayer
 from slotwise.kvcache.attention.layer import (
     MAX_HEADS,
     Layer,
@@ -31,6 +33,7 @@ from slotwise.kvcache.checks import (
     MAX_SEQ_LEN,
     check_tensor,
     checked_device,
+    true_or_false,
     whole_number,
 )
 from slotwise.kvcache.errors import KvCacheError
@@ -39,8 +42,37 @@ from slotwise.kvcache.metadata import FlashInferKvMetadata
 HostArray = torch.Tensor | np.ndarray | Sequence[int]
 
 
+class _Part(NamedTuple):
+    """A step's decoding rows, or the rest of them."""
+
+    batch: Batch
+    slot_mapping: torch.Tensor
+
+
+class _RaggedStep:
+    """A step whose tokens only the device can count. Its first layer sizes it to fit Q or K."""
+
+    def __init__(self, planned: Batch, kernels: str) -> None:
+        self._planned = self._batch = planned
+        self._slot_mapping, self._kernels = planned.qo_indptr[:0], kernels
+        self._first_append, self._first_run = FirstLayer(), FirstLayer()
+
+    def batch(self, tokens: int, pool: torch.Tensor) -> Batch:
+        if self._first_run.is_first(tokens, pool):
+            longest = min(self._planned.max_query_len, tokens)
+            self._batch = self._planned.unplanned(num_tokens=tokens, max_query_len=longest)
+        return self._batch
+
+    def slot_mapping(self, tokens: int, pool: torch.Tensor) -> torch.Tensor:
+        if self._first_append.is_first(tokens, pool):
+            qo_indptr, metadata = self._planned.qo_indptr, self._planned.metadata
+            arguments = *metadata.arrays, metadata.page_size, tokens, self._kernels
+            self._slot_mapping = ops.locate(qo_indptr, *arguments)
+        return self._slot_mapping
+
+
 class PagedAttention:
-    """Causal attention for one kind of layer: `plan` once a step, `append` and `run` once a layer.
+    """Attention for one kind of layer: `plan` once a step, `append` and `run` once a layer.
 
     Use it from one thread and one stream at a time.
     """
@@ -59,6 +91,7 @@ class PagedAttention:
         layout: str = "NHD",
         decode: str = "auto",
         kernels: str = "auto",
+        causal: bool = True,
     ) -> None:
         if not isinstance(spec, LayerSpec):
             raise TypeError(f"spec must be a LayerSpec, not {type(spec).__name__}")
@@ -71,15 +104,17 @@ class PagedAttention:
         self._max_rows = whole_number("max_rows", max_rows, 1, MAX_ROWS)
         self._max_seq_len = whole_number("max_seq_len", max_seq_len, 1, MAX_SEQ_LEN)
         check_storage(dtype, kv_dtype, layout)
+        causal = true_or_false("causal", causal)
+        if spec.chunk and not causal:
+            raise ValueError("a layer with a chunk attends causally, so causal must be True")
         self._layer = Layer(
-            spec.for_attention(), heads, page_size, dtype, kv_dtype or dtype, layout
+            spec.for_attention(), heads, page_size, dtype, kv_dtype or dtype, layout, causal
         )
         self._device = checked_device(device)
         self._kernels = choose(kernels, self._device)
         self._attention = CsrAttention(self._device, decode, self._kernels)
         self._buffers = DecodeBuffers(self._max_rows, self._max_seq_len, page_size, self._device)
-        # The step: its decoding rows and then the rest, each with its tokens' slot mapping.
-        self._planned: list[tuple[Batch, torch.Tensor]] | None = None
+        self._planned: list[_Part] | _RaggedStep | None = None
         self._takes_padding = False
 
     @property
@@ -88,7 +123,7 @@ class PagedAttention:
         return self._attention.backends
 
     def reserve(self, rows: int, tokens_per_row: int = 1) -> None:
-        """Build, self-test and allocate for decode steps of this size, ahead of a capture."""
+        """Build, self-test and allocate for steps of up to so many rows, ahead of a capture."""
         batch, _ = self._buffers.for_size(self._checked_rows(rows), _checked_tokens(tokens_per_row))
         self._attention.reserve(batch, self._layer)
 
@@ -98,6 +133,8 @@ class PagedAttention:
         lengths: torch.Tensor,
         tokens_per_row: int = 1,
         *,
+        qo_indptr: torch.Tensor | None = None,
+        max_query_len: int | None = None,
         qo_indptr_cpu: HostArray | None = None,
         lengths_cpu: HostArray | None = None,
         row_ids: torch.Tensor | None = None,
@@ -106,9 +143,12 @@ class PagedAttention:
     ) -> None:
         """Describe a step. `lengths` count its own tokens, and a row of length 0 is padding.
 
-        Without `qo_indptr_cpu` it is two launches at most, so it may run inside a graph or just
-        before a replay. With it, leading rows of `tokens_per_row` tokens still take that path, and
-        the rest are planned on the host from `lengths_cpu`.
+        Rows have `tokens_per_row` tokens each, or those that `qo_indptr` gives them on the device.
+        Either way this is two launches at most, so it may run inside a graph or just before a
+        replay. `max_query_len`, the most tokens that a row is expected to have, sizes the tiles.
+
+        A host that knows the counts may give `qo_indptr_cpu` instead, outside a graph. Leading rows
+        of `tokens_per_row` tokens then decode, and the rest go by `lengths_cpu` if that is given.
 
         Row i's page j is `page_table[row_ids[i], j * divisor] // divisor`, and `length_offset` is
         added to each length but padding's.
@@ -117,11 +157,16 @@ class PagedAttention:
         tokens_per_row = _checked_tokens(tokens_per_row)
         rows = self._dense_rows(page_table, lengths, row_ids, divisor, length_offset)
         self._takes_padding = qo_indptr_cpu is not None
-        if qo_indptr_cpu is None:
+        if qo_indptr is not None or max_query_len is not None:
+            if qo_indptr_cpu is not None or tokens_per_row != 1:
+                raise ValueError("give only one of tokens_per_row, qo_indptr and qo_indptr_cpu")
+            self._planned = self._plan_ragged(rows, qo_indptr, max_query_len)
+        elif qo_indptr_cpu is None:
             self._planned = [self._plan_decode(rows, tokens_per_row)]
         else:
-            known = lengths if lengths_cpu is None else lengths_cpu
-            self._planned = self._plan_mixed(rows, tokens_per_row, qo_indptr_cpu, known)
+            if lengths_cpu is None and not runs_flashinfer(self._device):
+                lengths_cpu = lengths  # a CPU's cost no wait
+            self._planned = self._plan_mixed(rows, tokens_per_row, qo_indptr_cpu, lengths_cpu)
 
     @torch.no_grad()
     def append(
@@ -142,7 +187,7 @@ class PagedAttention:
         check_new_values(layer.spec, v, k.shape[0], layer.dtype, self._device)
         check_pool_scales(layer.kv_dtype, k_scale, v_scale)
         k_pages, v_pages = token_major(layer_pools(pages, layer, self._device), layer.layout)
-        for tokens, _, places in self._parts():
+        for tokens, places in self._slot_mappings(k.shape[0], k_pages):
             new_v, v_pool = (None, None) if v is None else (v[tokens], v_pages)
             arguments = k[tokens], new_v, places, k_pages, v_pool, k_scale, v_scale
             if self._kernels == "triton":
@@ -162,10 +207,12 @@ class PagedAttention:
         k_scale: float = 1.0,
         v_scale: float = 1.0,
         sinks: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        return_lse: bool = False,
+    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         """Attend with `q`, `[tokens, query heads, head_dim]`, into `out`. Padding gets zeros.
 
-        `sinks` holds a logit for each query head, if the layer has them.
+        `sinks` holds a logit for each query head, if the layer has them. `return_lse` adds the
+        log-sum-exp of each head's logits in base 2, `[tokens, query heads]`, with -inf for padding.
         """
         layer = self._layer
         self._check_tokens("q", q, layer.num_qo_heads)
@@ -174,29 +221,49 @@ class PagedAttention:
         shape = *q.shape[:2], layer.spec.v_dim
         out = q.new_empty(shape) if out is None else out
         check_tensor("out", out, shape, (layer.dtype,), self._device)
+        lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
         end = 0
-        for tokens, batch, _ in self._parts():
-            if not batch.is_decode:
+        for batch in self._batches(q.shape[0], pools[0]):
+            if batch.is_prefill:
                 self._refuse_capture()
-            self._attention.run(batch, layer, q[tokens], pools, scales, out[tokens], sinks)
-            end = tokens.stop
+            own = slice(end, end := end + batch.num_tokens)
+            own_lse = None if lse is None else lse[own]
+            self._attention.run(batch, layer, q[own], pools, scales, out[own], sinks, own_lse)
         if end < len(out):
             out[end:].zero_()
-        return out
+            if lse is not None:
+                lse[end:].fill_(-torch.inf)
+        return out if lse is None else (out, lse)
 
-    def _plan_decode(self, rows: DenseRows, tokens_per_row: int) -> tuple[Batch, torch.Tensor]:
+    def _plan_decode(self, rows: DenseRows, tokens_per_row: int) -> _Part:
         batch, places = self._buffers.for_size(rows.lengths.shape[0], tokens_per_row)
         KERNEL_SETS[self._kernels].write_csr(rows, batch.metadata.arrays, places)
         self._attention.prepare(batch, self._layer)
-        return batch, places
+        return _Part(batch, places)
+
+    def _plan_ragged(
+        self, rows: DenseRows, qo_indptr: torch.Tensor | None, max_query_len: int | None
+    ) -> _RaggedStep:
+        if qo_indptr is None or max_query_len is None:
+            raise ValueError("qo_indptr and max_query_len must be given together")
+        count = rows.lengths.shape[0]
+        check_tensor("qo_indptr", qo_indptr, (count + 1,), INDEX_DTYPES, self._device)
+        batch = self._buffers.for_size(count, 1)[0].unplanned(
+            qo_indptr=self._buffers.ragged_qo_indptr[: count + 1],
+            qo_indptr_cpu=None,
+            max_query_len=whole_number("max_query_len", max_query_len, 1),
+        )
+        write_csr = KERNEL_SETS[self._kernels].write_csr
+        write_csr(rows._replace(qo_indptr=qo_indptr), batch.metadata.arrays, None, batch.qo_indptr)
+        return _RaggedStep(batch, self._kernels)
 
     def _plan_mixed(
-        self, rows: DenseRows, tokens_per_row: int, qo_indptr: HostArray, known: HostArray
-    ) -> list[tuple[Batch, torch.Tensor]]:
+        self, rows: DenseRows, tokens_per_row: int, qo_indptr: HostArray, known: HostArray | None
+    ) -> list[_Part]:
         self._refuse_capture()
         count = len(rows.lengths)
         starts = _on_host("qo_indptr_cpu", qo_indptr, count + 1)
-        lengths = _on_host("lengths_cpu", known, count)
+        lengths = np.zeros(count, int) if known is None else _on_host("lengths_cpu", known, count)
         decoding = int(np.append(np.diff(starts) == tokens_per_row, False).argmin())
         lengths += rows.length_offset * (lengths > 0)
         lengths[:decoding] = 0  # the device's count for those rows
@@ -209,24 +276,30 @@ class PagedAttention:
             parts.append(self._plan_decode(_some(rows, slice(decoding)), tokens_per_row))
         if starts[-1] > starts[decoding]:
             rest, starts = _some(rows, slice(decoding, None)), starts[decoding:] - starts[decoding]
-            parts.append(self._plan_prefill(rest, starts, lengths[decoding:]))
+            exact_lengths = None if known is None else lengths[decoding:]
+            parts.append(self._plan_prefill(rest, starts, exact_lengths))
         return parts
 
-    def _plan_prefill(
-        self, rows: DenseRows, starts: np.ndarray, lengths: np.ndarray
-    ) -> tuple[Batch, torch.Tensor]:
-        kernels, page_size = KERNEL_SETS[self._kernels], rows.page_size
-        csr = empty_csr(len(lengths), int(ceil_div(lengths, page_size).sum()) + 1, self._device)
-        # FlashInfer plans from the host's lengths, so the arrays must not follow any others.
-        rows = rows._replace(lengths=transfer.upload(lengths, self._device), length_offset=0)
+    def _plan_prefill(self, rows: DenseRows, starts: np.ndarray, known: np.ndarray | None) -> _Part:
+        kernels, page_size, count = KERNEL_SETS[self._kernels], rows.page_size, len(starts) - 1
+        if known is None:
+            lengths, qo_indptr = (
+                np.full(count, rows.capacity),
+                transfer.upload(starts, self._device),
+            )
+        else:  # FlashInfer may plan from these lengths, so the arrays must not follow any others
+            lengths, uploaded = known, transfer.upload(np.append(starts, known), self._device)
+            qo_indptr = uploaded[: count + 1]
+            rows = rows._replace(lengths=uploaded[count + 1 :], length_offset=0)
         if rows.row_ids is not None:  # nor leave a row out. This fails as torch's own indexing does
             outside = (rows.row_ids < 0) | (rows.row_ids >= len(rows.page_table))
             torch._assert_async(~(outside & (rows.lengths > 0)).any(), "row_ids names no such row")
-        kernels.write_csr(rows, csr)
-        batch = Batch(FlashInferKvMetadata(*csr, page_size), starts, lengths)
+        csr = empty_csr(count, int(ceil_div(lengths, page_size).sum()) + 1, self._device)
+        kernels.write_csr(rows._replace(qo_indptr=qo_indptr), csr)
+        metadata = FlashInferKvMetadata(*csr, page_size)
+        batch = Batch(metadata, qo_indptr, starts, lengths, known is not None, is_prefill=True)
         self._attention.prepare(batch, self._layer)
-        qo_indptr = transfer.upload(starts, self._device)
-        return batch, kernels.locate(qo_indptr, *csr, page_size, batch.num_tokens)
+        return _Part(batch, kernels.locate(qo_indptr, *csr, page_size, batch.num_tokens))
 
     def _dense_rows(
         self,
@@ -249,27 +322,38 @@ class PagedAttention:
         capacity = min(ceil_div(page_table.shape[1], divisor) * page_size, self._max_seq_len)
         return DenseRows(page_table, lengths, page_size, capacity, row_ids, divisor, length_offset)
 
-    def _parts(self) -> list[tuple[slice, Batch, torch.Tensor]]:
+    def _step(self) -> list[_Part] | _RaggedStep:
         if self._planned is None:
             raise KvCacheError("there is no plan: call plan() before append() and run()")
+        return self._planned
+
+    def _batches(self, tokens: int, pool: torch.Tensor) -> list[Batch]:
+        if isinstance(step := self._step(), _RaggedStep):
+            return [step.batch(tokens, pool)] if tokens else []
+        return [part.batch for part in step]
+
+    def _slot_mappings(self, tokens: int, pool: torch.Tensor) -> list[tuple[slice, torch.Tensor]]:
+        if isinstance(step := self._step(), _RaggedStep):
+            return [(slice(tokens), step.slot_mapping(tokens, pool))] if tokens else []
         end = 0
-        return [
-            (slice(end, end := end + batch.num_tokens), batch, places)
-            for batch, places in self._planned
-        ]
+        return [(slice(end, end := end + batch.num_tokens), places) for batch, places in step]
 
     def _checked_rows(self, rows: int) -> int:
         return whole_number("the number of rows (see max_rows)", rows, 1, self._max_rows)
 
     def _check_tokens(self, name: str, tensor: torch.Tensor, heads: int) -> None:
-        planned = sum(batch.num_tokens for _, batch, _ in self._parts())
-        tokens = max(planned, len(tensor)) if self._takes_padding else planned
+        tokens = None
+        if not isinstance(step := self._step(), _RaggedStep):
+            planned = sum(part.batch.num_tokens for part in step)
+            tokens = max(planned, len(tensor)) if self._takes_padding else planned
         shape = tokens, heads, self._layer.spec.head_dim
         check_tensor(name, tensor, shape, (self._layer.dtype,), self._device)
 
     def _refuse_capture(self) -> None:
         if transfer.capturing(self._device):
-            raise KvCacheError("qo_indptr_cpu is planned on the host, so a graph cannot hold it")
+            raise KvCacheError(
+                "qo_indptr_cpu is uploaded, so a graph cannot hold it: give qo_indptr"
+            )
 
 
 def _checked_tokens(tokens_per_row: int) -> int:

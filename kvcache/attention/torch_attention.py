@@ -2,12 +2,14 @@
 
 Rows of similar length are gathered into one dense batch, aligned on their last key. The padding
 before a row repeats its first visible key, so a NaN in an unused or expired place is never read.
-Shapes come from the host's bounds and lengths from the device: nothing is read back.
+Shapes come from the host's bounds and lengths from the device, so decode reads nothing back.
 """
 
+import math
 from collections import defaultdict
 from contextlib import nullcontext
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,11 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from slotwise.kernels.append import FP8, as_bytes
+from slotwise.kernels.padding import live_requests_torch
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.attention.layer import LayerSpec, Scales
 from slotwise.kvcache.attention.pools import Pools
 from slotwise.kvcache.metadata import FlashInferKvMetadata
-from slotwise.kvcache.transfer import upload
+from slotwise.kvcache.transfer import capturing, upload
 
 # These two bound the memory that one call to the dense kernel takes.
 _QUERIES_AT_ONCE = 256
@@ -45,6 +48,10 @@ class _Logits(NamedTuple):
     scale: float
     soft_cap: float | None
     sinks: torch.Tensor | None  # broadcasts to [rows, heads, queries, 1]
+    returns_lse: bool
+
+
+_Result = tuple[torch.Tensor, torch.Tensor | None]  # the output, and its log-sum-exp if wanted
 
 
 def torch_attention(
@@ -53,29 +60,43 @@ def torch_attention(
     q: torch.Tensor,
     pools: Pools,
     scales: Scales,
+    causal: bool = True,
+    lse: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Pools are indexed `[page, offset, head, dim]`."""
+    """Pools are indexed `[page, offset, head, dim]`. `lse` leaves the sinks out."""
     if batch.replayed_by == "caller" and q.is_cpu:
-        options = spec.window, spec.soft_cap, spec.chunk, spec.latent
-        return _decode_on_cpu(q, *pools, *batch.metadata.arrays, *options, *scales)
-    key = "torch", spec.window, spec.chunk
+        arrays = None if batch.is_decode else batch.qo_indptr, *batch.metadata.arrays
+        options = spec.window, spec.soft_cap, spec.chunk, spec.latent, causal
+        out, sums = _replayed_on_cpu(q, *pools, *arrays, *options, *scales, lse is not None)
+        if lse is not None:
+            lse.copy_(sums)
+        return out
+    key = "torch", spec.window, spec.chunk, causal
     # A caller may refill the arrays and replay this layer alone, so then nothing can be kept.
     if key not in batch.plans or batch.replayed_by == "caller":
-        batch.plans[key] = _plan(batch, spec)
-    groups = batch.plans[key]
-    if len(groups) == 1 and groups[0].places.shape[0] * groups[0].queries == q.shape[0]:
-        return _attend(groups[0], spec, q, pools, scales).contiguous()
+        batch.plans[key] = _groups(batch, spec, causal)
+    groups, attend = (
+        batch.plans[key],
+        partial(_attend, spec, pools, scales, causal, lse is not None),
+    )
+    if lse is None and len(groups) == 1 and len(groups[0].places) * groups[0].queries == len(q):
+        return attend(groups[0], q)[0].contiguous()
     out = q.new_zeros(*q.shape[:2], spec.v_dim)
+    if lse is not None:
+        lse.fill_(-torch.inf)
     for group in groups:
-        out[group.tokens] = _attend(group, spec, q[group.tokens], pools, scales)
+        out[group.tokens], group_lse = attend(group, q[group.tokens])
+        if lse is not None and group_lse is not None:
+            lse[group.tokens] = group_lse
     return out
 
 
-@torch.library.custom_op("slotwise_internal::decode_on_cpu", mutates_args=())
-def _decode_on_cpu(
+@torch.library.custom_op("slotwise_internal::replayed_on_cpu", mutates_args=())
+def _replayed_on_cpu(
     q: torch.Tensor,
     k_pages: torch.Tensor,
     v_pages: torch.Tensor,
+    qo_indptr: torch.Tensor | None,
     indptr: torch.Tensor,
     indices: torch.Tensor,
     last_page_len: torch.Tensor,
@@ -83,33 +104,44 @@ def _decode_on_cpu(
     soft_cap: float | None,
     chunk: int | None,
     latent: bool,
+    causal: bool,
     scale: float,
     k_scale: float,
     v_scale: float,
     sinks: torch.Tensor | None,
-) -> torch.Tensor:
+    return_lse: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Work in proportion to the longest row, not to `max_seq_len`: a CPU's lengths cost no wait.
 
-    It is an operator so that a trace of the step cannot freeze the length that it saw.
+    It is an operator so that a trace of the step cannot freeze the lengths that it saw.
     """
     _, page_size, heads, head_dim = k_pages.shape
     metadata = FlashInferKvMetadata(indptr, indices, last_page_len, page_size)
-    rows, longest = len(last_page_len), int(metadata.lengths().max())
-    queries = np.arange(rows + 1) * (len(q) // rows)
-    batch = Batch(metadata, queries, np.full(rows, longest), exact=False, is_decode=True)
+    rows, starts = len(last_page_len), None
+    if qo_indptr is None:
+        starts = np.arange(rows + 1) * (len(q) // rows)
+        qo_indptr = torch.arange(rows + 1) * (len(q) // rows)
+    bounds = np.full(rows, int(metadata.lengths().max()))
+    batch = Batch(metadata, qo_indptr, starts, bounds, exact=False, num_tokens=len(q))
     v_dim = v_pages.shape[3]
     spec = LayerSpec(heads, head_dim, window, soft_cap, v_dim, sinks is not None, chunk, latent)
-    scales = Scales(scale, k_scale, v_scale, sinks)
-    return torch_attention(batch, spec, q, (k_pages, v_pages), scales)
+    scales, lse = (
+        Scales(scale, k_scale, v_scale, sinks),
+        q.new_empty(q.shape[:2], dtype=torch.float),
+    )
+    pools, wanted = (k_pages, v_pages), lse if return_lse else None
+    return torch_attention(batch, spec, q, pools, scales, causal, wanted), lse
 
 
 def _attend(
-    group: _Group,
     spec: LayerSpec,
-    q: torch.Tensor,
     pools: Pools,
     scales: Scales,
-) -> torch.Tensor:
+    causal: bool,
+    return_lse: bool,
+    group: _Group,
+    q: torch.Tensor,
+) -> _Result:
     k = _fetch(pools[0], group.places, q.dtype, scales.k)
     # The fused kernels want V as wide as K, so a latent's output is cut to size afterwards.
     v = k if spec.latent else _fetch(pools[1], group.places, q.dtype, scales.v)
@@ -118,20 +150,31 @@ def _attend(
         # The heads that share a KV head pose as its queries, so that K and V are read once.
         grouped = q.reshape(rows, kv_heads, -1, head_dim)
         sinks = None if sinks is None else sinks.reshape(kv_heads, -1, 1)
-        out = _dense(grouped, k, v, group.is_key, _Logits(scales.softmax, spec.soft_cap, sinks))
+        logits = _Logits(scales.softmax, spec.soft_cap, sinks, return_lse)
+        out, lse = _dense(grouped, k, v, group.is_key, logits)
     else:
         sinks = None if sinks is None else sinks[:, None, None]
-        logits = _Logits(scales.softmax, spec.soft_cap, sinks)
-        out = _prefill(q.unflatten(0, (rows, -1)), k, v, group, logits, spec.reach)
+        logits = _Logits(scales.softmax, spec.soft_cap, sinks, return_lse)
+        out, lse = _prefill(q.unflatten(0, (rows, -1)), k, v, group, logits, spec.reach, causal)
     if spec.latent:
         out = out[..., : spec.v_dim]
     if group.is_empty is not None:
         out = out.masked_fill(group.is_empty, 0)
-    return out.reshape(*q.shape[:2], spec.v_dim)
+        lse = None if lse is None else lse.masked_fill(group.is_empty, -torch.inf)
+    return out.reshape(*q.shape[:2], spec.v_dim), None if lse is None else lse.reshape(q.shape[:2])
 
 
-def _plan(batch: Batch, spec: LayerSpec) -> list[_Group]:
-    counts = np.diff(batch.qo_indptr_cpu).astype(np.int64)
+def _groups(batch: Batch, spec: LayerSpec, causal: bool) -> list[_Group]:
+    if batch.qo_indptr_cpu is None and capturing(batch.qo_indptr.device):
+        return _group_by_query(batch, spec, causal)
+    if not batch.is_decode:  # bounds would be far too loose for prompts, so this may wait
+        starts, lengths = batch.on_host()
+        batch = Batch(batch.metadata, batch.qo_indptr, starts, lengths, is_prefill=True)
+    return _group_by_length(batch, cast(np.ndarray, batch.qo_indptr_cpu), spec)
+
+
+def _group_by_length(batch: Batch, starts: np.ndarray, spec: LayerSpec) -> list[_Group]:
+    counts = np.diff(starts).astype(np.int64)
     spans = np.full_like(counts, batch.max_kv_len) if batch.replayed_by else batch.lengths_cpu
     spans = np.where(spans > 0, np.maximum(spans, counts), 0)
     if spec.reach is not None:
@@ -147,33 +190,72 @@ def _plan(batch: Batch, spec: LayerSpec) -> list[_Group]:
         rows_at_once = max(1, (_KEYS_AT_ONCE >> bits) // min(count, 16))
         for first in range(0, len(rows), rows_at_once):
             some = np.array(rows[first : first + rows_at_once])
-            groups.append(_group(batch, some, count, spans[some], spec.chunk))
+            groups.append(_group(batch, some, starts[some], count, spans[some], spec.chunk))
     return groups
 
 
 def _group(
-    batch: Batch, rows: np.ndarray, queries: int, spans: np.ndarray, chunk: int | None
+    batch: Batch,
+    rows: np.ndarray,
+    starts: np.ndarray,
+    queries: int,
+    spans: np.ndarray,
+    chunk: int | None,
 ) -> _Group:
-    indptr, indices, _ = batch.metadata.arrays
-    page_size, device, span = batch.metadata.page_size, indptr.device, int(spans.max())
+    device, span = batch.qo_indptr.device, int(spans.max())
     selected = _selector(rows, device)
     lengths = batch.metadata.lengths()[selected, None]
-    positions = lengths + torch.arange(-span, 0, device=device)
     first = (lengths - queries).clamp(min=0) // chunk * chunk if chunk else 0
-    is_key, is_empty = positions >= first, lengths == 0
-    positions = positions.clamp(min=first)
-    listed_at = (indptr[:-1][selected, None] + positions // page_size).masked_fill(is_empty, 0)
-    pages = indices[listed_at].masked_fill(is_empty, 0).long()
+    places, positions, is_key = _last_keys(batch.metadata, selected, first, lengths, span)
     known = batch.exact and not batch.replayed_by
-    tokens = batch.qo_indptr_cpu[rows, None] + np.arange(queries)
     return _Group(
-        _selector(tokens.ravel(), device),
+        _selector((starts[:, None] + np.arange(queries)).ravel(), device),
         queries,
-        places=pages * page_size + positions % page_size,
+        places,
         is_key=None if known and spans.min() == span and not chunk else is_key[:, None, None],
-        is_empty=None if known else is_empty[:, None, None],
+        is_empty=None if known else (lengths == 0)[:, None, None],
         chunks=positions[:, None] // chunk if chunk else None,
     )
+
+
+def _group_by_query(batch: Batch, spec: LayerSpec, causal: bool) -> list[_Group]:
+    """In a graph no shape may follow the query counts, so each query is a row of its own."""
+    _, starts = live_requests_torch(batch.qo_indptr, batch.num_tokens)
+    token = torch.arange(batch.num_tokens, device=starts.device)
+    row = torch.searchsorted(starts[1:-1], token, right=True)
+    lengths = batch.metadata.lengths()[row] * (token < starts[-1])
+    position = lengths - (starts[row + 1] - token)
+    ends = (position + 1) * (lengths > 0) if causal else lengths
+    first = position // spec.chunk * spec.chunk if spec.chunk else torch.zeros_like(position)
+    first = (position + 1 - spec.window if spec.window else first).clamp(min=0)
+    span = cast(int, batch.max_kv_len)
+    span = min(span, spec.reach) if spec.reach and causal else span
+
+    groups, at_once = [], max(_KEYS_AT_ONCE // span, 1)
+    for begin in range(0, batch.num_tokens, at_once):
+        some = slice(begin, begin + at_once)
+        own_ends = ends[some, None]
+        places, _, is_key = _last_keys(batch.metadata, row[some], first[some, None], own_ends, span)
+        is_empty = (own_ends == 0)[:, None, None]
+        groups.append(_Group(some, 1, places, is_key[:, None, None], is_empty, None))
+    return groups
+
+
+def _last_keys(
+    metadata: FlashInferKvMetadata,
+    rows: slice | torch.Tensor,
+    first: torch.Tensor | int,
+    ends: torch.Tensor,
+    span: int,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The places and positions of the `span` keys before `ends`, and which lie from `first` on."""
+    (indptr, indices, _), page_size = metadata.arrays, metadata.page_size
+    positions, is_empty = ends + torch.arange(-span, 0, device=indptr.device), ends == 0
+    is_key = positions >= first
+    positions = positions.clamp(min=first)
+    listed_at = (indptr[:-1][rows, None] + positions // page_size).masked_fill(is_empty, 0)
+    pages = indices[listed_at].masked_fill(is_empty, 0).long()
+    return pages * page_size + positions % page_size, positions, is_key
 
 
 def _selector(ascending: np.ndarray, device: torch.device) -> slice | torch.Tensor:
@@ -206,21 +288,24 @@ def _prefill(
     group: _Group,
     logits: _Logits,
     reach: int | None,
-) -> torch.Tensor:
+    causal: bool,
+) -> _Result:
     reach = reach or k.shape[2]
     columns = torch.arange(k.shape[2], device=q.device)
     end, results = k.shape[2] - q.shape[1], []
     for some in q.transpose(1, 2).split(_QUERIES_AT_ONCE, dim=2):
         begin, end = end, end + some.shape[2]
-        seen = slice(max(0, begin - reach + 1), end)
+        seen = slice(max(0, begin - reach + 1), end if causal else None)
         age = columns[begin:end, None] - columns[seen]
-        visible = (age >= 0) & (age < reach)
+        visible = (age >= 0) & (age < reach) if causal else age < reach
         if group.is_key is not None:
             visible = visible & group.is_key[..., seen]
         if (chunks := group.chunks) is not None:
             visible = visible & (chunks[..., begin:end, None] == chunks[..., None, seen])
         results.append(_dense(some, k[:, :, seen], v[:, :, seen], visible, logits))
-    return torch.cat(results, dim=2).transpose(1, 2)
+    outs, sums = zip(*results, strict=True)
+    lse = torch.cat(sums, dim=2).transpose(1, 2) if logits.returns_lse else None
+    return torch.cat(outs, dim=2).transpose(1, 2), lse
 
 
 def _dense(
@@ -229,13 +314,14 @@ def _dense(
     v: torch.Tensor,
     visible: torch.Tensor | None,
     logits: _Logits,
-) -> torch.Tensor:
+) -> _Result:
     """All are `[rows, heads, tokens, dim]`."""
-    scale, soft_cap, sinks = logits
+    scale, soft_cap, sinks, returns_lse = logits
     group = q.shape[1] // k.shape[1]
-    if soft_cap is None and sinks is None:
+    if soft_cap is None and sinks is None and not returns_lse:
         with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else nullcontext():
-            return scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=group > 1)
+            out = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=group > 1)
+        return out, None
 
     def shared(per_head: torch.Tensor, per_kv_head: torch.Tensor) -> torch.Tensor:
         """Their product, without a copy of K or V for each head."""
@@ -248,6 +334,9 @@ def _dense(
     if visible is not None:
         scores = scores.masked_fill(~visible, -torch.inf)
     out = shared(scores.softmax(-1), v)
+    if sinks is None and not returns_lse:
+        return out.to(q.dtype), None
+    lse = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
-        out = out * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks)
-    return out.to(q.dtype)
+        out = out * torch.sigmoid(lse - sinks)
+    return out.to(q.dtype), lse * math.log2(math.e) if returns_lse else None

@@ -69,24 +69,22 @@ class DecodeRows:
             raise KvCacheError("run one decode_step like it before capturing one")
         tokens = self._max_rows * tokens_per_row
         width = ceil_div(min(table.longest, table.most_listed(tokens_per_row)), table.page_size)
-        if (listed := tokens * width) > INT32_MAX:
+        if (listed := self._max_rows * width) > INT32_MAX:
             raise ValueError(
                 f"a decode step could list {listed:,} pages, more than int32 counts: "
-                "lower max_slots, max_seq_len or tokens_per_row, or raise page_size"
+                "lower max_slots or max_seq_len, or raise page_size"
             )
-        qo_indptr = torch.arange(tokens + 1, dtype=torch.int32, device=self.slots.device)
-        return StepArrays.empty(self.slots, qo_indptr, tokens, self._max_rows * width)
+        qo_indptr = torch.arange(0, tokens + 1, tokens_per_row, device=self.slots.device).int()
+        return StepArrays.empty(self.slots, qo_indptr, tokens, listed)
 
 
 def _first_rows(whole: StepArrays, rows: int) -> StepArrays:
-    tokens = rows * whole.entries_per_row
+    tokens = rows * len(whole.positions) // len(whole.slots)
     return whole._replace(
         slots=whole.slots[:rows],
-        qo_indptr=whole.qo_indptr[: tokens + 1],
-        indptr=whole.indptr[: tokens + 1],
-        last_page_len=whole.last_page_len[:tokens],
-        row_indptr=whole.row_indptr[: rows + 1],
-        row_last_page_len=whole.row_last_page_len[:rows],
+        qo_indptr=whole.qo_indptr[: rows + 1],
+        indptr=whole.indptr[: rows + 1],
+        last_page_len=whole.last_page_len[:rows],
         positions=whole.positions[:tokens],
         places=whole.places[:tokens],
         active=whole.active[:rows],

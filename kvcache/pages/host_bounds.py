@@ -202,7 +202,6 @@ class HostBounds:
                 new_pages -= group.freed_by_sharers(slots, self.shared_pages)
             if new_pages > group.free_pages:
                 raise group.out_of_pages(new_pages, "the step")
-        entries_per_row = counts if isinstance(counts, int) else 1
-        if self.pages(lengths) * table.page_size * entries_per_row > MAX_BATCH_TOKENS:
+        if self.pages(lengths) * table.page_size > MAX_BATCH_TOKENS:
             raise ValueError(f"a step's rows may hold {MAX_BATCH_TOKENS:,} tokens in all: split it")
         return lengths

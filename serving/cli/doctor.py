@@ -47,8 +47,6 @@ def _findings(build: bool) -> Iterator[Finding]:
         gpus = list(_gpu())
         has_gpu = gpus[0].remedy is None
         yield from gpus
-    if has_gpu and not any(library.remedy for library in libraries):
-        yield from _timed_backends()
     yield from toolchain(required=has_gpu)
     yield from _rdma()
     if build and has_gpu:
@@ -90,18 +88,6 @@ def _gpu() -> Iterator[Finding]:
         card = torch.cuda.get_device_properties(index)
         detail = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
         yield Finding(f"cuda:{index}", detail)
-
-
-def _timed_backends() -> Iterator[Finding]:
-    import torch
-
-    from slotwise.kvcache.attention.flashinfer import timing_files
-
-    for card in sorted(set(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))):
-        timings = timing_files.load_all(card)
-        where = f"on {card}; to time again, delete {timing_files.folder(card)}"
-        lines = [where, *map(str, timings)] if timings else [f"none yet on {card}"]
-        yield Finding("timed backends", "\n".join(lines))
 
 
 def _rdma() -> Iterator[Finding]:

@@ -24,9 +24,11 @@ from slotwise.kernels.chunk_csr import write_chunk_csr
 from slotwise.kernels.csr import empty_csr
 from slotwise.kernels.cutoff import find_cutoffs
 from slotwise.kernels.draft import draft
+from slotwise.kernels.padding import zero_padding
 from slotwise.kernels.sample import Draw, draw_tokens
+from slotwise.kernels.schedule import write_schedule
 from slotwise.kernels.sinks import apply_sinks
-from slotwise.kernels.work_list import write_work_list
+from slotwise.kernels.work_list import WorkList, write_work_list
 from slotwise.kvcache import (
     FlashInferKvMetadata,
     LayerSpec,
@@ -35,7 +37,9 @@ from slotwise.kvcache import (
     PrefixIndex,
     append_kv,
 )
-from slotwise.kvcache.attention.flashinfer.private import MlaPlan
+from slotwise.kvcache.attention.flashinfer.fa2 import schedule_in
+from slotwise.kvcache.attention.flashinfer.private import fa2_plan_info, mla_plan_info
+from slotwise.kvcache.attention.layer import Layer
 
 
 def compile_launches(capability, workload):
@@ -95,6 +99,7 @@ def serve():
         metadata = FlashInferKvMetadata.from_page_table(table, lengths, 16, "triton")
         append_kv(k[:rows], k[:rows], pages, metadata, kernels="triton")
         attention.plan(table[rows // 2 :], lengths[rows // 2 :], rows, length_offset=first)
+        attention.plan(table, lengths, qo_indptr=step._batches[0].qo_indptr, max_query_len=length)
         step = cache.decode_step(tokens_per_row=rows)
         step.rollback(torch.zeros(step.num_rows, dtype=torch.int64))
         step.retire(torch.zeros(step.num_rows, dtype=torch.int64))
@@ -107,17 +112,36 @@ def serve():
     sample()
     speculate()
     other_layers()
+    plan()
 
 
 def other_layers():
     latents = torch.zeros(4, 16, 1, 576, dtype=torch.bfloat16)
     for rows, tokens_per_row in (1, 1), (16, 4), (37, 3):
         tokens, csr = rows * tokens_per_row, empty_csr(rows, 64, "cpu")
-        write_work_list(csr, 16, tokens_per_row, MlaPlan.empty(tokens, 66, 2, 128, "cpu").work)
         write_chunk_csr(csr, 16, 8192, empty_csr(tokens, 64, "cpu"))
         out = torch.zeros(tokens, 64, 64, dtype=torch.bfloat16)
         apply_sinks(out, torch.zeros(tokens, 64), out[0, 0])
+        zero_padding(out, torch.zeros(tokens, 64), csr[0][rows:])
         append(out.new_zeros(tokens, 1, 576), None, torch.zeros(tokens).long(), latents, None)
+
+
+def plan():
+    """Every model and size shares one variant of each planner."""
+    workspace = torch.zeros(1 << 20, dtype=torch.uint8)
+    for rows, tokens, heads, window, budget in (
+        (1, 1, 1, None, 0),
+        (16, 64, 32, 9, 33),
+        (37, 900, 3, 1, 1),
+    ):
+        layer = Layer(
+            LayerSpec(1, 128, window), heads, rows, torch.half, torch.half, "NHD", rows > 16
+        )
+        csr = [array[rows % 2 :] for array in empty_csr(rows + rows % 2, 64, "cpu")]
+        info, _, _ = fa2_plan_info(layer, rows, tokens, 16, tokens, budget)
+        write_schedule(csr[0], csr, schedule_in(workspace, info, layer, budget, tokens))
+        info, _ = mla_plan_info(layer, rows, tokens, 1 + rows % 2, 132)
+        write_work_list(csr[0], csr[0], csr[2], WorkList(workspace, info, tokens, heads), rows - 1)
 
 
 def sample():

@@ -44,34 +44,28 @@ class Model:
         moved = (x.to(device) if isinstance(x, torch.Tensor) else x for x in table)
         return guards.around_all(SlotTable(*moved))
 
-    def step(self, slots, counts, drafts=1):
-        """Returns the outputs by name. `counts` are each entry's new tokens."""
+    def step(self, slots, counts):
+        """Returns the outputs by name. `counts` are each row's new tokens."""
         out = {name: [] for name in ("indices", "last_page_len", "positions", "places", "active")}
-        out |= {"indptr": [0], "row_indptr": [0], "row_indices": [], "row_last_page_len": []}
-        refused = False
-        for row, slot in enumerate(slots):
-            own, size = counts[row * drafts : (row + 1) * drafts], self.page_size
+        out["indptr"], size, refused = [0], self.page_size, False
+        for slot, count in zip(slots, counts, strict=True):
             start, pages = self.lengths[slot], self.pages[slot]
             running = slot >= 0 and slot not in self.finished
-            need = self.pages_for(start + sum(own)) - len(pages)
-            active = running and start + sum(own) <= self.max_seq_len
+            need = self.pages_for(start + count) - len(pages)
+            active = running and start + count <= self.max_seq_len
             if active and need and (refused or need > len(self.free)):
                 active, refused = False, True
             if active:
                 pages += [self.free.pop() for _ in range(need)]
-                self.lengths[slot] += sum(own)
+                self.lengths[slot] += count
             elif running:
                 self.stalled.add(slot)
             out["active"].append(active)
-            for through in itertools.accumulate(own):
-                length = start + through if active else 0
-                out["indices"] += pages[self.first[slot] : self.pages_for(length)]
-                out["indptr"].append(len(out["indices"]))
-                out["last_page_len"].append(length % size or size)
-            out["row_indices"] += pages[self.first[slot] : self.pages_for(length)]
-            out["row_indptr"].append(len(out["row_indices"]))
-            out["row_last_page_len"].append(out["last_page_len"][-1])
-            for at in range(start, start + sum(own)):
+            length = start + count if active else 0
+            out["indices"] += pages[self.first[slot] : self.pages_for(length)]
+            out["indptr"].append(len(out["indices"]))
+            out["last_page_len"].append(length % size or size)
+            for at in range(start, start + count):
                 out["positions"].append(at if active else 0)
                 out["places"].append(pages[at // size] * size + at % size if active else -1)
         return out
@@ -102,15 +96,13 @@ class Model:
             assert row[: len(pages)].tolist() == pages
 
 
-def take_step(run, model, table, guards, slots, counts, drafts=1, longest=1):
+def take_step(run, model, table, guards, slots, counts, longest=1):
     """Step both, and demand the same outputs."""
-    expected = model.step(slots, counts, drafts)
+    expected = model.step(slots, counts)
     inputs = (table.positions.new_tensor(x) for x in (slots, [0, *itertools.accumulate(counts)]))
-    arrays = guards.around_all(StepArrays.empty(*inputs, sum(counts), len(expected["row_indices"])))
+    arrays = guards.around_all(StepArrays.empty(*inputs, sum(counts), len(expected["indices"])))
     run.step(table, arrays, table.free_count, longest)
     for name, values in expected.items():
-        written = getattr(arrays, name)
-        # Drafts have room for as many pages as their row's last one.
-        assert (written[: len(values)] if name == "indices" else written).tolist() == values, name
+        assert getattr(arrays, name).tolist() == values, name
     model.assert_matches(table)
     return arrays

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from ptx_emulator.building import make
+from slotwise.kernels.schedule import PlanInfo
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class PlanRequest:
     graph: bool
     window_left: int
     no_split: bool = False
-    uniform_q_len: int = (
-        0  # newer decode wrappers promise equally many queries a row with these two
-    )
+    total_num_rows: int = 0  # in graph mode, if it is more than the queries
+    # Newer decode wrappers promise equally many queries a row with these two.
+    uniform_q_len: int = 0
     fixed_uniform_q_len: bool = False
 
 
@@ -72,7 +73,8 @@ def real_plan(request, workspace):
         running_total(request.queries),
         running_total(request.pages),
     ]
-    numbers = [len(workspace), 1 << 50, request.sms, len(request.pages), request.qo_heads]
+    numbers = [len(workspace), 1 << 50, request.sms, request.total_num_rows or sum(request.queries)]
+    numbers += [len(request.pages), request.qo_heads]
     numbers += [request.kv_heads, request.head_dim, request.page_size, request.graph]
     numbers += [request.window_left, request.no_split]
     numbers += [request.uniform_q_len, request.fixed_uniform_q_len]
@@ -80,4 +82,33 @@ def real_plan(request, workspace):
         *(ctypes.c_void_p(array.data_ptr()) for array in arrays), *map(ctypes.c_int64, numbers)
     )
     assert length > 0, f"FlashInfer refused {request}"
-    return info[:length].tolist()
+    return PlanInfo(*info[:length].tolist())
+
+
+def schedule_entries(workspace, info, batch_size):
+    """All that FA2 and its merge read of a plan, whatever its layout."""
+
+    def ints(offset, count):
+        return workspace[offset : offset + 4 * count].view(torch.int32).tolist()
+
+    info = PlanInfo(*info)
+    items = info.padded_batch_size
+    if info.block_valid_mask_offset:
+        valid = workspace[info.block_valid_mask_offset :][:items].tolist()
+        items = sum(valid)
+        assert valid == [1] * items + [0] * (len(valid) - items)
+    o_indptr = ints(info.o_indptr_offset, batch_size + 1)
+    entries = {
+        "cta_tile_q": info.cta_tile_q,
+        "request_indices": ints(info.request_indices_offset, items),
+        "qo_tile_indices": ints(info.qo_tile_indices_offset, items),
+        "kv_tile_indices": ints(info.kv_tile_indices_offset, items),
+        "o_indptr": o_indptr,
+    }
+    tokens = (
+        ints(info.total_num_rows_offset, 1)[0] if info.enable_cuda_graph else info.total_num_rows
+    )
+    if any(entries["kv_tile_indices"]) or (info.split_kv and info.enable_cuda_graph):
+        entries["merge_indptr"] = ints(info.merge_indptr_offset, tokens + 1)
+        entries["kv_chunk_size"] = ints(info.kv_chunk_size_ptr_offset, 1)
+    return entries | {"total_num_rows": tokens}

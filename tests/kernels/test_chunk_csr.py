@@ -7,7 +7,7 @@ from slotwise.kvcache.attention.flashinfer.base import host_csr
 
 
 @pytest.mark.parametrize(
-    ("page_size", "chunk", "tokens_per_row"), [(4, 8, 1), (3, 33, 5), (1, 1, 2)]
+    ("page_size", "chunk", "tokens_per_row"), [(4, 8, 1), (3, 33, 5), (1, 1, 2), (4, 2**31 - 1, 3)]
 )
 def test_each_query_lists_its_own_chunk(
     run, device, guards, monkeypatch, page_size, chunk, tokens_per_row
@@ -28,7 +28,9 @@ def test_each_query_lists_its_own_chunk(
         guards.around(torch.full((size,), -7, dtype=torch.int32, device=device)) for size in sizes
     ]
     csr = tuple(array.to(device) for array in (indptr, indices, last_page_len))
-    run.write_chunk_csr(csr, page_size, chunk, tuple(cut))
+    qo_indptr = guards.around(cut[0].clone())
+    run.write_chunk_csr(csr, page_size, chunk, tuple(cut), qo_indptr)
+    assert qo_indptr.tolist() == list(range(len(expected) + 1))
     wanted = host_csr(np.array([keys for _, keys in expected]), page_size)
     assert [cut[0].tolist(), cut[2].tolist()] == [array.tolist() for array in wanted]
     assert cut[1].tolist() == [page for pages, _ in expected for page in pages]

@@ -9,7 +9,7 @@ KERNELS = {
     "_reserve", "_assign", "_append", "_gather", "_write_csr", "_locate", "_expire",
     "_truncate", "_rollback", "_retire", "_drop_pages", "_share_pages", "_replace_if_shared",
     "_copy_if_shared", "_scan_logits", "_pick_token", "_find_cutoffs", "_draft", "_accept",
-    "_write_work_list", "_write_chunk_csr", "_apply_sinks",
+    "_write_work_list", "_write_chunk_csr", "_apply_sinks", "_write_schedule", "_zero_padding",
 }  # fmt: skip
 
 
@@ -21,10 +21,11 @@ def test_kernels_compile_once_without_spills_and_move_128_bits(capability, pytes
         cwd=pytestconfig.rootpath,
     )
     found = json.loads(printed)
-    # Append also quantises, and stores latents. The CSR kernel may write the slot mapping too.
+    # Append also quantises, and stores latents. The CSR kernel may write the slot mapping too, or
+    # take a qo_indptr.
     assert {name: len(each) for name, each in found.items()} == dict.fromkeys(KERNELS, 1) | {
         "_append": 3,
-        "_write_csr": 2,
+        "_write_csr": 3,
         "_scan_logits": 3,  # one for each mode of sampling
         "_pick_token": 2,
     }

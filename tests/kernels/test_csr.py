@@ -68,6 +68,18 @@ def test_a_table_with_an_entry_for_each_token(run, device, guards, page_size, ne
     ]
 
 
+def test_ragged_rows_that_are_shorter_than_their_queries_are_empty(run, device, guards):
+    table = torch.arange(8, device=device).view(4, 2)
+    starts = table.new_tensor([0, 3, 9, 9, 2**40]).repeat_interleave(2)[::2]
+    rows = DenseRows(table, table.new_tensor([3, 5, 8, 8]), 4, 8, qo_indptr=starts)
+    csr, copy = empty_csr(4, 8, device), guards.around(torch.ones(5, device=device).int())
+    run.write_csr(rows, csr, None, copy)
+    assert (csr[0].tolist(), copy.tolist()) == ([0, 1, 1, 3, 3], [0, 3, 9, 9, 2**31 - 1])
+    starts[2] = 0
+    run.write_csr(rows, csr, None, copy)
+    assert copy.tolist() == [0, 3] + [2**31 - 1] * 3
+
+
 def test_impossible_lengths_stay_inside_the_table(run, device):
     table = torch.tensor([[4, 5], [6, 7]], device=device)
     indptr, indices, _ = build_csr(run, table, table.new_tensor([-3, 2**40]), 4)

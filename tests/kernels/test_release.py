@@ -27,7 +27,7 @@ def test_truncate_frees_only_what_nobody_else_holds(run, device, guards, length)
 def test_rollback_keeps_accepted_drafts_and_nothing_older_is_lost(run, device, guards):
     model = with_shared_prefix([4, 4, 5, 7, 6], page_size=2, shared_pages=2)
     table = model.table(device, guards)
-    arrays = take_step(run, model, table, guards, [0, 1, -1, 2, 3], [1] * 15, drafts=3)
+    arrays = take_step(run, model, table, guards, [0, 1, -1, 2, 3], [3] * 5)
     run.rollback(table, arrays, torch.tensor([-5, 1, 0, 2, 2**40], device=device))
     for slot, length in enumerate([4, 5, 7, 10]):
         model.truncate(slot, length)

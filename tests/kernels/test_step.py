@@ -23,13 +23,13 @@ def test_prefill_chunks_and_decode_mix(run, device, guards, page_size):
 @pytest.mark.parametrize("longest", [1, 1300])
 def test_long_rows_are_right_with_any_number_of_programs(run, device, guards, longest):
     model = Model([700, 3], page_size=1, spare_pages=2000)
-    take_step(run, model, model.table(device, guards), guards, [1, 0], [1300, 600], 1, longest)
+    take_step(run, model, model.table(device, guards), guards, [1, 0], [1300, 600], longest)
 
 
 @pytest.mark.parametrize("page_size", [1, 2, 4])
-def test_drafts_become_one_entry_each(run, device, guards, page_size):
+def test_rows_with_drafts(run, device, guards, page_size):
     model = Model([3, 4, 0], page_size, spare_pages=12)
-    take_step(run, model, model.table(device, guards), guards, [1, -1, 0, 2], [1] * 12, drafts=3)
+    take_step(run, model, model.table(device, guards), guards, [1, -1, 0, 2], [3] * 4)
 
 
 def test_rows_without_room_stall_and_write_nothing(run, device, guards):
@@ -46,7 +46,7 @@ def test_padding_after_a_fuller_step_lists_no_stale_page(run, device, guards):
     run.truncate(table, 2, 0)
     arrays.slots[3] = -1
     roomier = torch.cat([arrays.indices] * 2)
-    run.step(table, arrays._replace(indices=roomier, row_indices=roomier), table.free_count, 1)
+    run.step(table, arrays._replace(indices=roomier), table.free_count, 1)
     assert arrays.indptr.tolist() == [0, 2, 3, 4, 4]
     assert arrays.last_page_len.tolist() == [1, 4, 1, 4]
 
@@ -72,7 +72,7 @@ def test_4096_rows(kernels, device, guards):
 def test_drafts_carry_their_sums_from_block_to_block(run, device, guards, monkeypatch):
     monkeypatch.setattr(step, "_ROW_BLOCK", 16)
     model = Model([row % 7 for row in range(18)], page_size=2, spare_pages=15)
-    take_step(run, model, model.table(device, guards), guards, range(18), [1] * 36, drafts=2)
+    take_step(run, model, model.table(device, guards), guards, range(18), [2] * 18)
 
 
 def test_a_sequence_of_a_million_tokens(kernels, device, guards):
@@ -102,7 +102,7 @@ def test_rows_list_only_the_pages_in_their_reach(run, device, guards, reach, dra
     model.expire(slots)
     model.assert_matches(table)
     model.free = table.free_stack[: int(table.free_count)].tolist()
-    assert take_step(run, model, table, guards, slots, [1] * 5 * drafts, drafts).active.sum() == 4
+    assert take_step(run, model, table, guards, slots, [drafts] * 5).active.sum() == 4
 
 
 def test_a_table_that_follows_serves_the_rows_that_all_can_and_moves_no_slot(run, device, guards):

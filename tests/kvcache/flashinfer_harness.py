@@ -11,7 +11,7 @@ from tests.kvcache.replay import Traffic
 
 HEADS, KV_HEADS, HEAD_DIM = 6, 2, 64
 FP8 = torch.float8_e4m3fn
-DECODE_BACKENDS = ("device", "once", "each", "xqa")
+DECODE_BACKENDS = ("device", "each")
 
 
 def flashinfer_cache(device, decode="auto", kernels="triton", **changes):
@@ -19,10 +19,7 @@ def flashinfer_cache(device, decode="auto", kernels="triton", **changes):
     torch.manual_seed(0)
     sizes = {"num_kv_heads": KV_HEADS, "head_dim": HEAD_DIM, "num_pages": 640, "page_size": 16}
     limits = {"max_seq_len": 8192, "dtype": torch.bfloat16, "decode": decode}
-    cache = make_cache(device, kernels, **sizes | limits | changes)
-    if decode == "xqa" and "kv_dtype" in changes:
-        cache._pool.tensor.view(torch.uint8).zero_()  # XQA loads fp8 pages whole
-    return cache
+    return make_cache(device, kernels, **sizes | limits | changes)
 
 
 def noise(cache, tokens, heads, spread=1.0):
@@ -48,6 +45,12 @@ def assert_rows_close(out, expected, tolerance=0.01):
     error = (out.double() - expected.double()).flatten(1).norm(dim=1)
     allowed = tolerance * expected.double().flatten(1).norm(dim=1)
     assert (error <= allowed).all(), f"errors {error.tolist()} exceed {allowed.tolist()}"
+
+
+def assert_lse_close(lse, expected):
+    """In base 2, so 0.02 is a sum that is off by 1.4%."""
+    assert lse.dtype == torch.float32
+    torch.testing.assert_close(lse.double(), expected, atol=0.02, rtol=0)
 
 
 class Layers:

@@ -13,11 +13,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ptx_emulator.card import replaced_throughout
+from slotwise.kernels.schedule import PlanInfo
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention import csr_attention, own_pool
 from slotwise.kvcache.attention.flashinfer import choice
 from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
-from slotwise.kvcache.attention.flashinfer.private import PlanInfo
 from tests.conftest import HAS_GPU
 
 MULTIPROCESSORS = 16
@@ -27,11 +28,10 @@ MULTIPROCESSORS = 16
 def stand_in(monkeypatch):
     if HAS_GPU:
         pytest.skip("FlashInfer would keep the stand-in's answers for the real GPU")
-    load_flashinfer()
-    prefill, xqa = (importlib.import_module(f"flashinfer.{name}") for name in ("prefill", "xqa"))
+    utils, prefill = load_flashinfer().utils, importlib.import_module("flashinfer.prefill")
     card = SimpleNamespace(multi_processor_count=MULTIPROCESSORS, major=9, minor=0)
     counts, empty, patch = StandIn(), torch.empty, monkeypatch.setattr
-    patch(csr_attention, "runs_flashinfer", lambda device: True)
+    patch(utils, "is_sm90a_supported", lambda device: False)
     patch(choice, "failure", lambda *_: None)
     patch(torch, "empty", lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs))
     patch(torch.cuda, "Event", functools.partial(_Event, counts))
@@ -41,13 +41,11 @@ def stand_in(monkeypatch):
     fa2 = _module(plan=counts.plan, paged_run=lambda *_: None, ragged_run=None)
     patch(prefill, "_gen_batch_prefill_primary_module", fa2)
     patch(prefill, "_gen_batch_prefill_independent_paged_module", lambda *args: None)
-    patch(importlib.import_module("flashinfer.decode"), "get_compute_capability", lambda _: (9, 0))
-    patch(xqa, "gen_xqa_module", _module(xqa_wrapper=lambda *_: None))
     own_pool._attention.cache_clear()
-    yield counts
+    with replaced_throughout("slotwise", csr_attention.runs_flashinfer, lambda device: True):
+        yield counts
     own_pool._attention.cache_clear()
     prefill.get_batch_prefill_module.cache_clear()
-    xqa._get_xqa_module_cached.cache_clear()
 
 
 class StandIn:
@@ -65,7 +63,7 @@ class StandIn:
         self.plans += 1
         self._latest_upload[id(staging)] = self.plans
         # No kernel reads the schedule, so all its arrays may lie at offset 0.
-        sizes = {"capacity": rows, "num_tokens": tokens, "query_tile": 16, "splits": 1}
+        sizes = {"padded_batch_size": rows, "total_num_rows": tokens, "cta_tile_q": 16}
         return list(PlanInfo(**dict.fromkeys(PlanInfo._fields, 0) | sizes))
 
     def _freed(self, staging_id):

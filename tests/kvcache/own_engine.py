@@ -12,10 +12,11 @@ from tests.kvcache.flashinfer_harness import (
     HEAD_DIM,
     HEADS,
     KV_HEADS,
+    assert_lse_close,
     assert_rows_close,
     capture_own_graph,
 )
-from tests.kvcache.reference import dense_attention
+from tests.kvcache.reference import dense_attention_and_lse
 
 POISON = 2**30
 LATENT = {"num_kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True, "heads": 16}
@@ -38,6 +39,7 @@ class Engine:
         # Large enough to take much of a long row's weight.
         self.sinks = torch.linspace(-2, 7, heads, device=device) if spec.sinks else None
         self.options = {"window": spec.window, "soft_cap": spec.soft_cap, "chunk": spec.chunk}
+        self.options |= {"sinks": self.sinks, "causal": options.get("causal", True)}
         self.is_fp8 = options.get("kv_dtype") == FP8
         self.scales = {"k_scale": 0.5, "v_scale": 2.0} if self.is_fp8 else {}
 
@@ -79,11 +81,14 @@ class Engine:
             return q, k.add_(q[:, :1], alpha=0.25), None
         return q[..., : spec.head_dim], k[..., : spec.head_dim], v[..., : spec.v_dim]
 
-    def layer(self, q, k, v, out=None):
+    def layer(self, q, k, v, out=None, **options):
         self.attention.append(k, v, self.pages, **self.scales)
-        return self.attention.run(q, self.pages, out=out, sinks=self.sinks, **self.scales)
+        options |= self.scales
+        return self.attention.run(q, self.pages, out=out, sinks=self.sinks, **options)
 
     def check(self, out, inputs, counts, lengths=None):
+        """`out` may come with its log-sum-exp."""
+        out, lse = out if isinstance(out, tuple) else (out, None)
         lengths = self.lengths.tolist() if lengths is None else lengths
         counts = [counts] * len(lengths) if isinstance(counts, int) else counts
         ends = list(itertools.accumulate(counts))
@@ -91,6 +96,7 @@ class Engine:
             got, q, *new = (each[end - count : end] for each in (out, *inputs) if each is not None)
             if not length or not count:
                 assert not got.any()
+                assert lse is None or lse[end - count : end].isneginf().all()
                 continue
             scales = list(self.scales.values()) or [1, 1]
             held = [
@@ -100,8 +106,12 @@ class Engine:
             for stored, given in zip(held, new, strict=True):
                 assert_rows_close(stored[-count:], given, 0.07 if self.is_fp8 else 0)
             k, v = held[0], held[-1][..., : self.spec.v_dim]
-            assert_rows_close(got, dense_attention(q, k, v, sinks=self.sinks, **self.options))
+            expected, expected_lse = dense_attention_and_lse(q, k, v, **self.options)
+            assert_rows_close(got, expected)
+            if lse is not None:
+                assert_lse_close(lse[end - count : end], expected_lse)
         assert not out[ends[-1] :].any()
+        assert lse is None or lse[ends[-1] :].isneginf().all()
 
 
 def decode_in_a_graph(engine, tokens_per_row, steps):
@@ -123,5 +133,6 @@ def decode_in_a_graph(engine, tokens_per_row, steps):
 def run_mixed_batch(engine, counts):
     inputs = engine.inputs(sum(counts) + 2)
     starts = np.cumsum([0, *counts])
-    engine.attention.plan(engine.page_table, engine.lengths, qo_indptr_cpu=starts)
+    host = {"qo_indptr_cpu": starts, "lengths_cpu": engine.lengths.cpu()}
+    engine.attention.plan(engine.page_table, engine.lengths, **host)
     engine.check(engine.layer(*inputs), inputs, counts)

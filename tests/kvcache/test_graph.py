@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from slotwise.kvcache import DecodeGraph, KvCacheError, paged_attention
-from tests.kvcache.reference import HEAD_DIM, assert_pages_accounted, make_cache, random_qkv
+from tests.kvcache.reference import HEAD_DIM, assert_pages_accounted, fill, make_cache, random_qkv
 from tests.kvcache.replay import pretend_capture, record_graphs
 
 VOCABULARY = 50
@@ -143,6 +143,21 @@ def test_a_look_up_in_the_warm_up_does_not_hide_the_step(device, monkeypatch):
     assert cache.fork(0, 1).position == 5
 
 
+@pytest.mark.parametrize("is_read_inside", [True, False])
+def test_the_metadata_of_drafts_follows_replays(device, monkeypatch, is_read_inside):
+    record_graphs(monkeypatch)
+    cache = make_cache(device, "triton")
+    fill(cache, {0: 3})
+
+    def run_step(step):
+        return step.metadata.lengths() if is_read_inside else step.metadata
+
+    graph = DecodeGraph(cache, run_step, tokens_per_row=3)
+    for expected in [4, 5, 6], [7, 8, 9]:
+        result = graph.replay()
+        assert (result if is_read_inside else result.lengths()).tolist() == expected
+
+
 def test_what_a_graph_would_freeze_is_refused(device):
     cache = make_cache(device, "triton")
     TinyModel(cache, [4])
@@ -151,7 +166,7 @@ def test_what_a_graph_would_freeze_is_refused(device):
         "together with its `decode_step`": lambda: step.attend(0, *tensors),
         "run one decode_step like it": lambda: cache.decode_step(2),
         "uploads its batch": lambda: cache.step({0: 1}),
-        "plans on the host": lambda: paged_attention(
+        "checks its batch on the host": lambda: paged_attention(
             tensors[0], cache.layer_pages(0), step.metadata
         ),
     }.items():

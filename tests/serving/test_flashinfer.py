@@ -48,7 +48,7 @@ def worst_shortfall(outputs, device, family="llama"):
 @pytest.mark.parametrize(
     ("decode", "kv_dtype"),
     [
-        *((decode, None) for decode in ("device", "once", "each", "xqa")),
+        *((decode, None) for decode in ("device", "each")),
         ("auto", torch.float8_e4m3fn),
     ],
 )

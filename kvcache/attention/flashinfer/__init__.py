@@ -1,1 +1,1 @@
-"""FlashInfer's kernels: choosing one, planning it, and testing it before it serves."""
+"""FlashInfer's kernels: selecting one, planning it, and testing it before it serves."""

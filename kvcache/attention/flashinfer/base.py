@@ -1,4 +1,4 @@
-"""What every way of running FlashInfer shares: its import, scratch memory and an interface."""
+"""What FlashInfer's backends share: its import, scratch memory and an interface."""
 
 import os
 import shutil
@@ -6,23 +6,23 @@ import sysconfig
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cache, cached_property
+from collections import defaultdict
+from functools import cache
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from slotwise.kernels.launch import ceil_div, power_of_two
 from slotwise.kernels.sets import KERNEL_SETS
-from slotwise.kvcache import transfer
-from slotwise.kvcache.attention.batch import Batch
+from slotwise.kvcache.attention.batch import Batch, refuse_setup_in_capture
 from slotwise.kvcache.attention.layer import Layer, Scales
 from slotwise.kvcache.attention.pools import Pools
 
 OFFSET_LIMIT = 1 << 32  # FlashInfer counts a batch's keys, and offsets into Q, in uint32
 _LONGEST_WINDOW = 1 << 30  # FA2 adds lengths to it in 32 bits
+_SMALLEST_WORKSPACE = 1 << 17  # bytes; enough for the plan of some thousands of requests
 
 
 @cache
@@ -56,61 +56,75 @@ def host_csr(lengths: np.ndarray, page_size: int) -> tuple[torch.Tensor, torch.T
     return torch.from_numpy(indptr), torch.from_numpy(last_page_len.astype(np.int32))
 
 
-def exact_lengths(batch: Batch) -> np.ndarray:
-    """It waits for the device if the host has only bounds."""
-    return batch.lengths_cpu if batch.exact else transfer.read_back(batch.metadata.lengths())[0]
+def count_multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def work_item_budget(layer: Layer, multiprocessors: int) -> int:
+    """FA2's work items that run at once: it counts on two thread blocks a multiprocessor."""
+    return 2 * multiprocessors // layer.spec.num_kv_heads
+
+
+class Workspace:
+    """Memory for plans that take turns. Graphs hold its addresses, so none of it is ever freed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: list[torch.Tensor] = []
+        self.at_least(_SMALLEST_WORKSPACE)
+
+    def at_least(self, size: int) -> torch.Tensor:
+        """The first buffer that is large enough, so a size keeps its address for good."""
+        for buffer in self._buffers:
+            if size <= buffer.shape[0]:
+                return buffer
+        self._buffers.append(_zeros(power_of_two(size), self._device))
+        return self._buffers[-1]
 
 
 class Resources:
-    """The device, and the scratch memory that one owner's backends take turns with."""
+    """The device, and the memory that one owner's backends take turns with."""
 
-    def __init__(self, device: torch.device, kernels: str) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, kernels: str, multiprocessors: int = 0) -> None:
+        self.device, self.kernels_name = device, kernels
         self.kernels = KERNEL_SETS[kernels]
-        self._scratch: dict[tuple[str, int], torch.Tensor] = {}
-
-    @cached_property
-    def card(self) -> Any:
-        return torch.cuda.get_device_properties(self.device)
-
-    @property
-    def multiprocessors(self) -> int:
-        return self.card.multi_processor_count
+        self.multiprocessors = multiprocessors or count_multiprocessors(device)
+        self.workspaces: dict[Any, Workspace] = defaultdict(lambda: Workspace(device))
+        self._scratch: dict[int, torch.Tensor] = {}
 
     def budget(self, layer: Layer) -> int:
-        """FA2's work items that run at once: it counts on two thread blocks a multiprocessor."""
-        return 2 * self.multiprocessors // layer.spec.num_kv_heads
+        return work_item_budget(layer, self.multiprocessors)
 
-    def scratch(self, user: str, size: int) -> torch.Tensor:
-        """Bytes that start as zeros and never move, since graphs hold their address."""
-        if (user, size) not in self._scratch:
-            self._scratch[user, size] = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        return self._scratch[user, size]
+    def scratch(self, size: int) -> torch.Tensor:
+        """FlashInfer's float workspace, for partial outputs. Nothing in it outlives a launch."""
+        if size not in self._scratch:
+            self._scratch[size] = _zeros(size, self.device)
+        return self._scratch[size]
 
-    @torch.inference_mode(False)  # or it could be written only in inference mode
-    def array(self, user: str, count: int, dtype: torch.dtype) -> torch.Tensor:
-        """Scratch for a user whose sizes vary. Similar sizes share their memory."""
-        size = count * dtype.itemsize
-        return self.scratch(user, power_of_two(size))[:size].view(dtype)
+
+@torch.inference_mode(False)  # or it could be written only in inference mode
+def _zeros(size: int, device: torch.device) -> torch.Tensor:
+    refuse_setup_in_capture(device)
+    return torch.zeros(size, dtype=torch.uint8, device=device)
 
 
 class Backend(ABC):
-    """One way to attend for one kind of layer. It is prepared once a step."""
+    """Attention for one kind of layer. It is prepared once a step, and runs once a layer."""
 
-    # How far, as a share of a token's norm, rounding alone may take it from its reference.
-    # docs/attention.md has the measured errors.
-    tolerance = 0.015
+    plans_on_host = False  # then a graph cannot hold it
 
-    def __init__(self, name: str, layer: Layer, resources: Resources) -> None:
-        self.name = name
+    def __init__(self, layer: Layer, resources: Resources) -> None:
         self._layer = layer
         self._resources = resources
         self._prepared_for: weakref.ref[Batch] | None = None
         self._just_prepared = False
 
+    def reserve(self, batch: Batch) -> None:  # noqa: B027
+        """Allocate what this batch needs, which a capture cannot."""
+
     def prepare(self, batch: Batch) -> None:
         self._prepared_for = None  # a failure must not leave it claiming the last batch
-        with torch.cuda.device_of(batch.metadata.paged_kv_indptr):
+        with torch.cuda.device_of(batch.qo_indptr):
             self._prepare(batch)
         self._just_prepared = True
         self._prepared_for = weakref.ref(batch)
@@ -122,8 +136,9 @@ class Backend(ABC):
         pools: Pools,
         scales: Scales,
         out: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Pools are in their own layout."""
+        """Pools are in their own layout. `lse` is contiguous, and leaves the sinks out."""
         shape = *q.shape[:2], self._layer.spec.v_dim
         if not q.shape[0]:
             return q.new_empty(shape) if out is None else out
@@ -134,15 +149,22 @@ class Backend(ABC):
             q = q.clone(memory_format=torch.contiguous_format)
         is_usable = out is not None and out.is_contiguous() and is_aligned(out)
         result = out if out is not None and is_usable else q.new_empty(shape)
-        # A dependent launch reads lengths before the previous kernel has ended, and in a step's
-        # first layer that kernel may be the one that writes them.
+        if scales.sinks is not None and lse is None:
+            lse = q.new_empty(shape[:2], dtype=torch.float32)
         with torch.cuda.device_of(q):
-            self._run(q, pools, scales, result, enable_pdl=False if self._just_prepared else None)
+            self._run(batch, q, pools, scales, result, lse)
+        if scales.sinks is not None:
+            self._resources.kernels.apply_sinks(result, lse, scales.sinks)
         self._just_prepared = False
         return result if out is None or is_usable else out.copy_(result)
 
-    def before_replay(self, bounds: np.ndarray) -> None:  # noqa: B027
-        """Become good for rows no longer than `bounds`. Most backends always are."""
+    @property
+    def _enable_pdl(self) -> bool | None:
+        """A dependent launch reads its schedule before the previous kernel has ended.
+
+        In a step's first layer, that kernel may be the one that writes it. None leaves the choice.
+        """
+        return False if self._just_prepared else None
 
     @abstractmethod
     def _prepare(self, batch: Batch) -> None:
@@ -151,22 +173,11 @@ class Backend(ABC):
     @abstractmethod
     def _run(
         self,
+        batch: Batch,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,
         out: torch.Tensor,
-        enable_pdl: bool | None,
-    ) -> None: ...
-
-
-class Way(NamedTuple):
-    """A backend that is yet to be made, under the name that `attention_backends` gives it."""
-
-    name: str
-    make: Callable[[str, Layer, Resources, Batch], Backend]
-    holds_buffers: bool = True  # it serves only the CSR buffers and the size that it was made for
-    by_query: bool = False  # it takes one query a row, so drafts come as `Batch.by_query`
-    for_prompts: bool = False  # it never decodes, so its self-test has rows of many queries
-
-    def backend(self, layer: Layer, resources: Resources, batch: Batch) -> Backend:
-        return self.make(self.name, layer, resources, batch)
+        lse: torch.Tensor | None,
+    ) -> None:
+        """Attend as if the layer had no sinks."""

@@ -1,13 +1,15 @@
 """Chunked attention as plain causal attention, over rows that are cut at the chunks' edges."""
 
-import dataclasses
 from typing import cast
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
-from slotwise.kernels.csr import ragged_arange
+from slotwise.kernels.csr import last_page_length_torch
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.padding import live_requests_torch
+from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.attention.flashinfer.base import Backend, Resources
 from slotwise.kvcache.attention.layer import Layer, Scales
@@ -16,45 +18,63 @@ from slotwise.kvcache.metadata import FlashInferKvMetadata
 
 
 def cut_at_chunks(batch: Batch, layer: Layer, resources: Resources) -> Batch:
-    """The same queries, in rows that each lie within one chunk. It shares `batch`'s plans."""
+    """The same queries, in rows that each lie within one chunk."""
     chunk = cast(int, layer.spec.chunk)
-    return _cut_decode(batch, chunk, resources) if batch.is_decode else _cut_prompts(batch, chunk)
+    return _cut_decode(batch, chunk, resources) if batch.is_decode else _cut_ragged(batch, chunk)
 
 
-def _cut_prompts(batch: Batch, chunk: int) -> Batch:
-    """Each row becomes its past chunks, with no queries, and a row for each chunk that has some.
+def _cut_ragged(batch: Batch, chunk: int) -> Batch:
+    """Each row becomes its past chunks, with no queries, then a row for each later chunk.
 
-    So the list of pages stands as it is, and that is all that a prefill takes from the metadata.
+    So the list of pages stands as it is. The host works the rest out if it can, since FlashInfer
+    plans some prompts there.
     """
-    lengths, starts = batch.lengths_cpu, batch.qo_indptr_cpu
-    past = np.maximum(lengths - np.diff(starts), 0) // chunk * chunk
-    counts = 1 + np.maximum(ceil_div(lengths - past, chunk), 1)
-    row, nth = (each.numpy() for each in ragged_arange(torch.from_numpy(counts)))
-    ends = np.minimum(past[row] + nth * chunk, lengths[row])
-    keys = np.where(nth == 0, ends, ends - past[row] - (nth - 1) * chunk)
-    end_queries = np.where(nth == 0, starts[row], starts[row + 1] - (lengths[row] - ends))
-    return dataclasses.replace(batch, qo_indptr_cpu=np.append(0, end_queries), lengths_cpu=keys)
+    page_size, is_known = batch.metadata.page_size, batch.is_prefill and batch.exact
+    if is_known:
+        starts, lengths = map(torch.from_numpy, batch.on_host())
+    else:
+        _, starts = live_requests_torch(batch.qo_indptr, batch.num_tokens)
+        lengths = batch.metadata.lengths().long()
+    most_queries = batch.max_query_len if batch.is_prefill else batch.num_tokens
+    nth = torch.arange(2 + ceil_div(max(most_queries, 1) - 1, chunk), device=starts.device)
+    past = (lengths - starts.diff()).clamp(min=0)[:, None] // chunk * chunk
+    ends = torch.minimum(past + nth * chunk, lengths[:, None])
+    keys = pad(ends, (1, 0)).diff().flatten()
+    end_queries = starts[1:, None] - (lengths[:, None] - ends)
+    qo_indptr = pad(torch.maximum(end_queries, starts[:-1, None]).flatten(), (1, 0))
+    indptr = pad(ceil_div(keys, page_size).cumsum(0), (1, 0))
+    arrays = torch.cat([qo_indptr, indptr, last_page_length_torch(keys, page_size)]).int()
+
+    known: dict[str, np.ndarray | None]
+    if is_known:
+        arrays = transfer.upload(arrays.numpy(), batch.qo_indptr.device)
+        known = {"qo_indptr_cpu": qo_indptr.numpy(), "lengths_cpu": keys.numpy()}
+    else:  # only the sum of these bounds matters
+        bounds = np.pad(batch.lengths_cpu, (0, len(keys) - batch.num_rows))
+        known = {"qo_indptr_cpu": None, "lengths_cpu": bounds}
+    qo_indptr, indptr, last_page_len = arrays.split(len(qo_indptr))
+    metadata = FlashInferKvMetadata(
+        indptr, batch.metadata.paged_kv_indices, last_page_len, page_size
+    )
+    return batch.unplanned(metadata=metadata, qo_indptr=qo_indptr, **known)
 
 
 def _cut_decode(batch: Batch, chunk: int, resources: Resources) -> Batch:
     """A row for each query, since a row's drafts may lie in two chunks. `Chunked` fills it."""
     page_size, queries = batch.metadata.page_size, batch.num_tokens
     indices = batch.metadata.paged_kv_indices
-    pages = min(queries * (chunk // page_size), batch.tokens_per_row * len(indices))
+    pages = min(queries * (chunk // page_size), batch.max_query_len * len(indices))
+    sizes = [queries + 1, queries + 1, queries, pages]
     # Batches that take turns with one set of CSR buffers can do so with these too.
-    owner = f"chunks of {chunk} in {indices.data_ptr()}"
-    sizes = {"indptr": queries + 1, "indices": pages, "last_page_len": queries}
-    indptr, indices, last_page_len = (
-        resources.array(f"{name} for {owner}", size, torch.int32) for name, size in sizes.items()
-    )
-    return dataclasses.replace(
-        batch,
+    memory = resources.workspaces[chunk, indices.data_ptr()].at_least(4 * sum(sizes))
+    qo_indptr, indptr, last_page_len, indices = memory.view(torch.int32)[: sum(sizes)].split(sizes)
+    return batch.unplanned(
         metadata=FlashInferKvMetadata(indptr, indices, last_page_len, page_size),
+        qo_indptr=qo_indptr,
         qo_indptr_cpu=np.arange(queries + 1),
-        lengths_cpu=np.minimum(batch.lengths_cpu, chunk).repeat(batch.tokens_per_row),
+        lengths_cpu=np.minimum(batch.lengths_cpu, chunk).repeat(batch.max_query_len),
         exact=False,
         max_kv_len=batch.max_kv_len and min(batch.max_kv_len, chunk),
-        by_query=None,
     )
 
 
@@ -62,23 +82,24 @@ class Chunked(Backend):
     """Serves one batch, through the backend that was chosen for its cut rows."""
 
     def __init__(self, layer: Layer, resources: Resources, cut: Batch, inner: Backend) -> None:
-        super().__init__(inner.name, layer, resources)
-        # Without the plans, which hold this object.
-        self._cut, self._inner = dataclasses.replace(cut, plans={}), inner
+        super().__init__(layer, resources)
+        self._cut, self._inner = cut, inner
 
     def _prepare(self, batch: Batch) -> None:
         if batch.is_decode:
-            layer, cut = self._layer, self._cut.metadata.arrays
+            layer, cut = self._layer, self._cut
             write = self._resources.kernels.write_chunk_csr
-            write(batch.metadata.arrays, layer.page_size, layer.spec.chunk, cut)
+            arguments = layer.page_size, layer.spec.chunk, cut.metadata.arrays, cut.qo_indptr
+            write(batch.metadata.arrays, *arguments)
         self._inner.prepare(self._cut)
 
     def _run(
         self,
+        batch: Batch,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,
         out: torch.Tensor,
-        enable_pdl: bool | None,
+        lse: torch.Tensor | None,
     ) -> None:
-        self._inner.run(self._cut, q, pools, scales, out)
+        self._inner.run(self._cut, q, pools, scales._replace(sinks=None), out, lse)

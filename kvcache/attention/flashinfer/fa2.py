@@ -1,247 +1,267 @@
 """FlashInfer's FA2 kernel, with its schedule written on the device or by FlashInfer's `plan()`."""
 
 import weakref
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from packaging.version import Version
 
-from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.launch import ceil_div, power_of_two
+from slotwise.kernels.schedule import PlanInfo, Schedule, write_schedule_torch
 from slotwise.kvcache import transfer
-from slotwise.kvcache.attention.batch import Batch
+from slotwise.kvcache.attention.batch import Batch, refuse_setup_in_capture
 from slotwise.kvcache.attention.flashinfer.base import (
     Backend,
     Resources,
-    Way,
-    exact_lengths,
+    Workspace,
     host_csr,
     load_flashinfer,
     window_left,
 )
-from slotwise.kvcache.attention.flashinfer.private import check_version, schedule_of
-from slotwise.kvcache.attention.layer import Layer, Scales
+from slotwise.kvcache.attention.flashinfer.private import (
+    Fa2Kernel,
+    cta_tile_q,
+    fa2_plan_info,
+    most_qo_tiles,
+    partial_bytes,
+)
+from slotwise.kvcache.attention.layer import Layer, LayerSpec, Scales
 from slotwise.kvcache.attention.pools import Pools
+from slotwise.kvcache.checks import INT32_MAX
 
-# In 0.7.0 a barrier counts FA3's threads twice, so an output may be copied before it is written.
-# No self-test can rule out a race. This is the first release that we have seen without it.
-_FIRST_SOUND_FA3 = Version("0.7.6.post1")
-
-
-def has_sound_fa3() -> bool:
-    return Version(load_flashinfer().__version__) >= _FIRST_SOUND_FA3
-
-
-def worth_splitting(batch: Batch, layer: Layer, resources: Resources) -> bool:
-    """Whether a decode batch leaves the GPU room to work on several chunks of one row."""
-    query_tiles = ceil_div(layer.group_size * batch.tokens_per_row, 64)
-    return batch.num_rows * query_tiles <= resources.budget(layer)
+_HEAD_DIMS = (64, 128, 256, 512)
+_UNEQUAL_DIMS = 192, 128  # of K and V
+# These count queries times the heads of a GQA group.
+_SMALLEST_TILE, _LARGEST_DECODE_TILE, _LARGEST_TILE = 16, 64, 128
+_UNSPLIT_ROWS = 1024  # that an unsplit decode schedule has room for, at least
 
 
-class _Fa2(Backend):
-    _wrapper: Any
+def refusal(spec: LayerSpec) -> str | None:
+    """Why FA2 cannot serve heads of this size."""
+    if spec.v_head_dim is not None:
+        is_built = (spec.head_dim, spec.v_dim) == _UNEQUAL_DIMS
+        sizes = f"keys of {spec.head_dim} with values of {spec.v_dim}"
+        return None if is_built else f"FlashInfer takes no {sizes}"
+    if spec.head_dim not in _HEAD_DIMS:
+        return f"FlashInfer takes head sizes {_HEAD_DIMS}, not {spec.head_dim}"
+    return None
 
-    def __init__(self, name: str, layer: Layer, resources: Resources) -> None:
-        super().__init__(name, layer, resources)
-        # A split plan has at most 128 query rows for each work item of the budget, and keeps a
-        # partial output and a sum for each, in fp32. Plans that split nothing need none of it.
-        partials = 128 * resources.budget(layer) * layer.num_qo_heads * (layer.spec.v_dim + 1)
-        self._scratch = resources.scratch("fa2", 4 * partials + 256)
+
+def fills_gpu(batch: Batch, layer: Layer, resources: Resources) -> bool:
+    """Whether a decode batch leaves the GPU no room to work on several chunks of one row."""
+    packed = batch.max_query_len * layer.group_size
+    return batch.num_rows * ceil_div(packed, cta_tile_q(layer, packed)) > resources.budget(layer)
+
+
+def schedule_in(
+    workspace: torch.Tensor, info: PlanInfo, layer: Layer, budget: int, num_tokens: int
+) -> Schedule:
+    sizes = layer.group_size, layer.page_size, budget
+    return Schedule(workspace, info, num_tokens, *sizes, window_left(layer), layer.causal)
+
+
+class DevicePlanned(Backend):
+    """One launch a step writes the schedule for the live lengths and query counts.
+
+    A mixed step that fills the GPU gets two schedules, so that its decoding rows keep a small tile
+    and may still be split. A decode step that fills it needs no launch: each row is one chunk.
+    """
+
+    splits = True
+
+    def __init__(self, layer: Layer, resources: Resources) -> None:
+        super().__init__(layer, resources)
+        self._budget = resources.budget(layer) if self.splits else 0
+        partials = ceil_div(self._budget * _LARGEST_TILE, layer.group_size)
+        self._scratch = resources.scratch(max(partial_bytes(layer, partials), 16))
+        self._kernel = Fa2Kernel(layer, self._scratch)
+        self._workspaces = Workspace(resources.device), Workspace(resources.device)
+        self._unsplit_decodes: list[tuple[int, int, Schedule]] = []  # by queries a row, and rows
+
+    def reserve(self, batch: Batch) -> None:
+        self._schedules(batch)
+
+    def _prepare(self, batch: Batch) -> None:
+        for schedule in self._schedules(batch):
+            if schedule.info.enable_cuda_graph:  # the others hold for any lengths
+                write = self._resources.kernels.write_schedule
+                write(batch.qo_indptr, batch.metadata.arrays, schedule)
+
+    def _run(
+        self,
+        batch: Batch,
+        q: torch.Tensor,
+        pools: Pools,
+        scales: Scales,
+        out: torch.Tensor,
+        lse: torch.Tensor | None,
+    ) -> None:
+        softmax_scale = scales.softmax * scales.k
+        for schedule in self._schedules(batch):
+            self._kernel.run(schedule, batch, q, pools, softmax_scale, out, lse, self._enable_pdl)
+        if batch.qo_indptr_cpu is None and not schedule.info.split_kv:
+            live_tokens = schedule.ints(schedule.info.total_num_rows_offset, 1)
+            self._resources.kernels.zero_padding(out, lse, live_tokens)
+        if scales.v != 1:
+            out *= scales.v
+
+    def _schedules(self, batch: Batch) -> list[Schedule]:
+        if self not in batch.plans:
+            batch.plans[self] = self._lay_out(batch)
+        return batch.plans[self]
+
+    def _lay_out(self, batch: Batch) -> list[Schedule]:
+        if batch.is_decode and (fills_gpu(batch, self._layer, self._resources) or not self.splits):
+            return [self._unsplit_decode(batch)]
+        group_size, longest = self._layer.group_size, batch.max_query_len
+        short = max(_SMALLEST_TILE // group_size, 1)
+        may_mix = longest > max(_LARGEST_DECODE_TILE // group_size, short)
+        if may_mix and batch.qo_indptr_cpu is not None:
+            counts = np.diff(batch.qo_indptr_cpu)
+            may_mix = bool(((counts > 0) & (counts <= short)).any())
+        whole = self._schedule(batch, 0, longest, not may_mix or batch.num_rows <= self._budget)
+        if whole.info.split_kv or not may_mix:
+            return [whole._replace(merges_padding=batch.qo_indptr_cpu is None)]
+        # The short rows' merge writes zeros for the rows between them, so the long ones go last.
+        return [
+            self._schedule(batch, 0, short, may_split=True, max_query_len=short),
+            self._schedule(batch, 1, longest, may_split=False, min_query_len=short + 1),
+        ]
+
+    def _schedule(
+        self,
+        batch: Batch,
+        nth: int,
+        tile_queries: int,
+        may_split: bool,
+        min_query_len: int = 0,
+        max_query_len: int = INT32_MAX,
+    ) -> Schedule:
+        """For the rows whose numbers of queries are in this range, in a tile for so many."""
+        layer, rows, tokens = self._layer, batch.num_rows, batch.num_tokens
+        tile = cta_tile_q(layer, tile_queries * layer.group_size)
+        if batch.qo_indptr_cpu is None:
+            tiles = most_qo_tiles(layer, rows, tokens, tile)
+            tiles = min(tiles, rows * ceil_div(max_query_len * layer.group_size, tile))
+        else:
+            counts = np.diff(batch.qo_indptr_cpu)
+            counts = counts[(counts >= min_query_len) & (counts <= max_query_len)]
+            tiles = int(ceil_div(counts * layer.group_size, tile).sum())
+            may_split &= tiles <= self._budget
+        budget = self._budget if may_split else 0
+        info, size, scratch_size = fa2_plan_info(layer, rows, tokens, tile, tiles, budget)
+        if scratch_size > self._scratch.nbytes:  # so many tokens fill the GPU
+            info, size, _ = fa2_plan_info(layer, rows, tokens, tile, tiles, budget=0)
+        schedule = schedule_in(self._workspaces[nth].at_least(size), info, layer, budget, tokens)
+        return schedule._replace(min_query_len=min_query_len, max_query_len=max_query_len)
+
+    def _unsplit_decode(self, batch: Batch) -> Schedule:
+        """The start of a schedule for more rows, which is written once and never changes."""
+        queries, rows = batch.max_query_len, batch.num_rows
+        fitting = (each for q, most, each in self._unsplit_decodes if q == queries and rows <= most)
+        if (schedule := next(fitting, None)) is None:
+            most = max(power_of_two(rows), _UNSPLIT_ROWS)
+            schedule = self._write_unsplit_decode(queries, most)
+            self._unsplit_decodes.append((queries, most, schedule))
+        tiles = rows * ceil_div(queries * self._layer.group_size, schedule.info.cta_tile_q)
+        info = schedule.info._replace(padded_batch_size=tiles, enable_cuda_graph=0)
+        return schedule._replace(info=info)
+
+    def _write_unsplit_decode(self, queries: int, rows: int) -> Schedule:
+        layer, device, packed = (
+            self._layer,
+            self._resources.device,
+            queries * self._layer.group_size,
+        )
+        refuse_setup_in_capture(device)
+        tile, tokens = cta_tile_q(layer, packed), rows * queries
+        info, size, _ = fa2_plan_info(layer, rows, tokens, tile, rows * ceil_div(packed, tile), 0)
+        workspace = torch.zeros(size, dtype=torch.uint8, device=device)
+        schedule = schedule_in(workspace, info, layer, 0, tokens)
+        zeros = torch.zeros(rows + 1, dtype=torch.int32, device=device)
+        qo_indptr = torch.arange(rows + 1, device=device) * queries
+        write_schedule_torch(qo_indptr, (zeros, zeros, zeros[1:]), schedule)
+        return schedule
+
+
+class Unsplit(DevicePlanned):
+    """Each row is one chunk. Decode steps then need no kernel of ours."""
+
+    splits = False
+
+
+class HostPlanned(Backend):
+    """Planned at every step from exact lengths, through FlashInfer's public calls alone."""
+
+    plans_on_host = True
+    kernel = "fa2"
+
+    def __init__(self, layer: Layer, resources: Resources) -> None:
+        super().__init__(layer, resources)
+        # FlashInfer asks for fp32 outputs, and in 0.7.0 for as many tokens as a tile has heads.
+        partials = _LARGEST_TILE * resources.budget(layer)
+        self._wrapper = load_flashinfer().BatchPrefillWithPagedKVCacheWrapper(
+            resources.scratch(2 * partial_bytes(layer, partials) + 256),
+            layer.layout,
+            backend=self.kernel,
+        )
         self._uploaded = torch.cuda.Event()
         # torch does not know of FlashInfer's upload, and would hand its source to a new owner.
         weakref.finalize(self, _await_upload, self._uploaded, resources.device)
 
-    def _plan(self, *arrays: torch.Tensor, **options: Any) -> None:
-        """`plan()` fills one pinned buffer and queues a copy of it, so the last must have run."""
-        layer = self._layer
+    def _prepare(self, batch: Batch) -> None:
+        layer, (starts, lengths) = self._layer, batch.on_host()
+        indptr, last_page_len = host_csr(lengths, layer.page_size)
+        # `plan()` fills one pinned buffer and queues a copy of it, so the last must have run.
         self._uploaded.synchronize()
         try:
             self._wrapper.plan(
-                *arrays,
+                torch.from_numpy(starts.astype(np.int32)),
+                indptr,
+                batch.metadata.paged_kv_indices,
+                last_page_len,
                 layer.num_qo_heads,
                 layer.spec.num_kv_heads,
                 layer.spec.head_dim,
                 layer.page_size,
+                head_dim_vo=layer.spec.v_dim,
+                causal=layer.causal,
                 sm_scale=1.0,
                 window_left=window_left(layer),
                 logits_soft_cap=layer.spec.soft_cap,
                 q_data_type=layer.dtype,
                 kv_data_type=layer.kv_dtype,
-                **options,
+                # Its chunks would miss the keys that lie ahead of a tile's window.
+                disable_split_kv=layer.spec.window is not None and not layer.causal,
             )
         finally:
             self._uploaded.record(torch.cuda.current_stream(self._resources.device))
 
     def _run(
         self,
+        batch: Batch,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,
         out: torch.Tensor,
-        enable_pdl: bool | None,
+        lse: torch.Tensor | None,
     ) -> None:
-        result = self._wrapper.run(
+        self._wrapper.run(
             q,
             pools,
             q_scale=scales.softmax,  # multiplies the planned 1, so layers can share a plan
             k_scale=scales.k,
             v_scale=scales.v,
             out=out,
-            return_lse=scales.sinks is not None,
-            enable_pdl=enable_pdl,
-        )
-        if scales.sinks is not None:
-            self._resources.kernels.apply_sinks(out, result[1], scales.sinks)
-
-
-class Prefill(_Fa2):
-    """Planned at every step from exact lengths, which is all that FlashInfer promises."""
-
-    def __init__(
-        self, name: str, layer: Layer, resources: Resources, batch: Batch, kernel: str = "fa2"
-    ) -> None:
-        super().__init__(name, layer, resources)
-        self._wrapper = load_flashinfer().BatchPrefillWithPagedKVCacheWrapper(
-            self._scratch, layer.layout, backend=kernel
+            lse=lse,
+            return_lse=lse is not None,
+            enable_pdl=self._enable_pdl,
         )
 
-    def _prepare(self, batch: Batch) -> None:
-        indptr, last_page_len = host_csr(exact_lengths(batch), self._layer.page_size)
-        qo_indptr = torch.from_numpy(batch.qo_indptr_cpu.astype(np.int32))
-        arrays = qo_indptr, indptr, batch.metadata.paged_kv_indices, last_page_len
-        self._plan(*arrays, causal=True, head_dim_vo=self._layer.spec.v_dim)
 
+class Fa3(HostPlanned):
+    """Hopper's kernel, behind the same wrapper."""
 
-class _Decode(_Fa2):
-    """Runs straight from the batch's CSR buffers, whatever they hold by then."""
-
-    _queries: list[torch.Tensor]
-
-    def __init__(
-        self, name: str, layer: Layer, resources: Resources, batch: Batch, splits: bool
-    ) -> None:
-        super().__init__(name, layer, resources)
-        self._splits = splits
-        self._csr = indptr, indices, last_page_len = batch.metadata.arrays
-        # Graph mode fixes the grid and the schedule's addresses across plans. It also pads the
-        # grid, and FlashInfer 0.7.0 masks that padding only when it splits.
-        common = self._scratch, layer.layout, splits
-        if layer.spec.v_head_dim is None:
-            # The CUDA-core kernel does not clamp chunks to live lengths.
-            self._wrapper = load_flashinfer().BatchDecodeWithPagedKVCacheWrapper(
-                *common,
-                use_tensor_cores=True,
-                paged_kv_indptr_buffer=indptr,
-                paged_kv_indices_buffer=indices,
-                paged_kv_last_page_len_buffer=last_page_len,
-                backend="fa2",
-            )
-            self._queries, self._options = [], {"q_len_per_req": batch.tokens_per_row}
-        else:  # the same kernel, behind the one wrapper that takes V's own size
-            qo_indptr = transfer.upload(batch.qo_indptr_cpu, resources.device)
-            self._wrapper = load_flashinfer().BatchPrefillWithPagedKVCacheWrapper(
-                *common, qo_indptr.clone(), *self._csr, backend="fa2"
-            )
-            self._queries = [qo_indptr]
-            self._options = {"causal": True, "head_dim_vo": layer.spec.v_dim}
-        # Swap the wrapper's 8 MiB of schedule, and as much pinned, for what this size can need.
-        query_tiles = ceil_div(layer.group_size * batch.tokens_per_row, 16) + 1
-        size = 24 * (resources.budget(layer) + batch.num_rows * query_tiles) + 4 * batch.num_tokens
-        workspace = torch.zeros(size + 256, dtype=torch.uint8, device=resources.device)
-        self._wrapper.reset_workspace_buffer(self._scratch, workspace)
-
-    def _plan_for(self, lengths: np.ndarray) -> None:
-        """Plan for made-up lengths. They pass through the live buffers, so put those back."""
-        indptr, indices, last_page_len = self._csr
-        live = indptr.clone(), last_page_len.clone()
-        planned_indptr, planned_last_page_len = host_csr(lengths, self._layer.page_size)
-        try:
-            arrays = planned_indptr, indices[:0], planned_last_page_len
-            if not self._splits:  # outside graph mode, the wrapper keeps the tensors it is given
-                arrays = (
-                    indptr.copy_(planned_indptr),
-                    indices,
-                    last_page_len.copy_(planned_last_page_len),
-                )
-            self._plan(*self._queries, *arrays, disable_split_kv=not self._splits, **self._options)
-        finally:
-            indptr.copy_(live[0])
-            last_page_len.copy_(live[1])
-
-
-class DeviceDecode(_Decode):
-    """One launch a step writes the schedule that `plan()` would write for the live lengths.
-
-    Unsplit, each row is one chunk, which holds for any lengths and needs no launch.
-    """
-
-    def __init__(
-        self, name: str, layer: Layer, resources: Resources, batch: Batch, splits: bool
-    ) -> None:
-        if splits:
-            check_version(load_flashinfer().__version__)
-        super().__init__(name, layer, resources, batch, splits)
-        # For the schedule's layout, which lengths do not move.
-        self._plan_for(np.full(batch.num_rows, batch.tokens_per_row))
-        self._schedule = None
-        if splits:
-            self._schedule = schedule_of(
-                self._wrapper,
-                budget=resources.budget(layer),
-                group_size=layer.group_size,
-                tokens_per_row=batch.tokens_per_row,
-                page_size=layer.page_size,
-                window_left=window_left(layer),
-            )
-
-    def _prepare(self, batch: Batch) -> None:
-        if self._schedule is not None:
-            self._resources.kernels.write_schedule(self._csr[0], self._schedule)
-
-
-class BoundedDecode(_Decode):
-    """Planned on the host for upper bounds, and again when a row is about to outgrow them.
-
-    FA2 clamps chunks to the live lengths, but ignores keys past the planned chunks without a word.
-    With several queries a row it would also misplace its partial outputs, so rows have one.
-    """
-
-    def __init__(
-        self, name: str, layer: Layer, resources: Resources, batch: Batch, headroom: bool
-    ) -> None:
-        super().__init__(name, layer, resources, batch, splits=True)
-        self._headroom = headroom
-        self._planned = self._unplanned = np.full(batch.num_rows, -1)
-
-    def _prepare(self, batch: Batch) -> None:
-        if not transfer.capturing(self._resources.device):
-            self.before_replay((batch.by_query or batch).lengths_cpu)
-
-    def before_replay(self, bounds: np.ndarray) -> None:
-        bounds = bounds.repeat(len(self._planned) // len(bounds))  # a row's bound, for each query
-        if self._headroom:
-            wanted = bounds + np.maximum(bounds // 32, 64)
-            # A plan left over from longer rows is right, but its chunks keep too few blocks busy.
-            oversized = self._planned.sum() > 1.125 * wanted.sum()
-            outdated = oversized or (bounds > self._planned).any()
-        else:
-            wanted, outdated = bounds, not np.array_equal(bounds, self._planned)
-        if outdated:
-            self._planned = self._unplanned  # in case planning is interrupted
-            self._plan_for(wanted)
-            self._planned = wanted
-
-
-PREFILL = Way("flashinfer-prefill", Prefill, holds_buffers=False)
-# Hopper's kernel, behind the same wrapper.
-FA3_PREFILL = Way("flashinfer-prefill-fa3", partial(Prefill, kernel="fa3"), False, for_prompts=True)
-DEVICE = Way("flashinfer-device", partial(DeviceDecode, splits=True))
-UNSPLIT = Way("flashinfer-unsplit", partial(DeviceDecode, splits=False))
-ONCE = Way("flashinfer-once", partial(BoundedDecode, headroom=True), by_query=True)
-EACH_STEP = Way("flashinfer-each", Prefill, holds_buffers=False)
-# Planning each step, as near as a graph allows.
-EACH_REPLAY = Way("flashinfer-each", partial(BoundedDecode, headroom=False), by_query=True)
+    kernel = "fa3"
 
 
 def _await_upload(uploaded: torch.cuda.Event, device: torch.device) -> None:

@@ -1,7 +1,7 @@
 """Try a backend on made-up requests before it is trusted with real ones.
 
-FlashInfer does not promise that a plan outlives its lengths, nor where it keeps its schedule. So a
-fresh plan is compared with torch attention, and every other way with a fresh plan.
+FlashInfer does not promise where it keeps its schedule, so each backend is compared with torch
+attention. One test covers every size and kind of step, so that none is left for requests to await.
 """
 
 import re
@@ -12,25 +12,20 @@ import numpy as np
 import torch
 
 from slotwise.kernels.append import FP8
-from slotwise.kernels.csr import empty_csr
 from slotwise.kernels.launch import ceil_div
+from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch
-from slotwise.kvcache.attention.flashinfer.base import Resources, Way, host_csr
-from slotwise.kvcache.attention.flashinfer.ways import fresh_plan
+from slotwise.kvcache.attention.flashinfer import fa2
+from slotwise.kvcache.attention.flashinfer.base import Backend, Resources, host_csr
 from slotwise.kvcache.attention.layer import Layer, Scales
 from slotwise.kvcache.attention.pools import Pools, token_major
 from slotwise.kvcache.attention.torch_attention import torch_attention
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 
-# Successive steps of two rows: empty, at a chunk's edge, growing far, shrinking, changing places.
-_LONGEST = 16384
-_STEPS = ((1, 0), (128, 129), (_LONGEST, 257), (0, _LONGEST - 1))
-_SHORT_STEPS = _STEPS[:2]
-# A latent layer's work list carries exact lengths, so no length is far from its plan.
-_LATENT_STEPS = (*_SHORT_STEPS, (1100, 257), (0, 1023))
-# Whole prompts, then their continuations. The first row is more than one tile of queries.
-_PROMPT_QUERIES = (131, 3)
-_PROMPT_STEPS = ((131, 3), (257, 700))
+# How far, as a share of a token's norm, rounding alone may take a backend from torch attention.
+# docs/attention.md has the measured errors.
+TOLERANCE = 0.015
+_LONG, _LONGEST = 1100, 16384  # tokens; a row is longer than the first only to outgrow its window
 _POOL_TOKENS = 512
 # ninja's progress lines and the commands that it echoes would bury the compiler's own words.
 _BUILD_NOISE = re.compile(r"\[\d+/\d+\] |.* -c \S+ -o \S+\s*$|\s*$")
@@ -58,79 +53,88 @@ class Inputs(NamedTuple):
         return cls(q, pools, Scales(spec.head_dim**-0.5, sinks=sinks))
 
 
-def failure(way: Way, layer: Layer, tokens_per_row: int, resources: Resources) -> str | None:
-    """Why `way` must not serve such layers, or None if it agrees with its reference."""
+class _Step(NamedTuple):
+    queries: tuple[int, ...]
+    lengths: tuple[int, ...]
+    is_ragged: bool = False  # only the device knows the queries, and two tokens of padding follow
+    fills_gpu: bool = False  # it is planned as if for a GPU of two thread blocks a KV head
+
+
+def failure(backend_type: type[Backend], layer: Layer, resources: Resources) -> str | None:
+    """Why such a backend must not serve such layers, or None if it agrees with torch attention."""
     try:
-        for lengths, error, tolerance in errors(way, layer, tokens_per_row, resources):
-            if not error <= tolerance:
-                reference = "torch attention" if way == fresh_plan(layer) else "a fresh plan"
-                return (
-                    f"it differs from {reference} on rows of {lengths[0]} and {lengths[1]} tokens"
-                )
+        for lengths, error in errors(backend_type, layer, resources):
+            if not error <= TOLERANCE:
+                return f"it differs from torch attention on rows of {lengths} tokens"
     except torch.OutOfMemoryError:
         raise  # says nothing about the backend, and may pass
     except Exception as error:  # importing, building and launching each fail in many ways
-        lines = [line for line in str(error).splitlines() if not _BUILD_NOISE.match(line)]
-        return f"{type(error).__name__}: " + "\n".join(lines[:_MAX_LINES])
+        return describe(error)
     return None
 
 
-def errors(
-    way: Way, layer: Layer, tokens_per_row: int, resources: Resources
-) -> Iterator[tuple[np.ndarray, float, float]]:
-    """Each step's lengths, its worst token's error as a share of its norm, and the most allowed."""
-    device, page_size, is_reference = resources.device, layer.page_size, way == fresh_plan(layer)
-    counts = _PROMPT_QUERIES if way.for_prompts else (tokens_per_row,) * 2
-    queries, num_pages = np.cumsum([0, *counts]), ceil_div(_POOL_TOKENS, page_size) + 1
-    q, pools, scales = inputs = Inputs.random(layer, sum(counts), num_pages + 2, device)
-    csr = empty_csr(2, 2 * ceil_div(_LONGEST, page_size), device)
-    metadata = FlashInferKvMetadata(*csr, page_size)
+def describe(error: Exception) -> str:
+    lines = [line for line in str(error).splitlines() if not _BUILD_NOISE.match(line)]
+    return f"{type(error).__name__}: " + "\n".join(lines[:_MAX_LINES])
 
-    tried = fresh = None
-    for step in _steps(way, layer):
-        lengths = np.where(step, np.maximum(step, counts), 0)
-        _fill(metadata, lengths, token_major(pools, layer.layout))
-        exact = Batch(metadata, queries, lengths)
-        bounded = Batch(metadata, queries, 2 * lengths + 200, exact=False, is_decode=True)
-        if is_reference:
-            k, v = (pool.float() for pool in token_major(pools, layer.layout))
-            wanted = torch_attention(exact, layer.spec, q.float(), (k, v), scales)
-        else:
-            fresh = fresh or fresh_plan(layer).backend(layer, resources, exact)
-            wanted = fresh.run(exact, *inputs).float()
-        batch = exact if way.for_prompts else bounded
-        tried = tried or way.backend(layer, resources, batch)
+
+def errors(
+    backend_type: type[Backend], layer: Layer, resources: Resources
+) -> Iterator[tuple[tuple[int, ...], float]]:
+    """Each step's lengths, and its worst token's error as a share of that token's norm."""
+    device, num_pages = resources.device, ceil_div(_POOL_TOKENS, layer.page_size) + 4
+    small_gpu = Resources(device, resources.kernels_name, layer.spec.num_kv_heads)
+    backend = backend_type(layer, resources)
+    for step in _steps(backend_type, layer):
+        tokens = sum(step.queries) + 2 * step.is_ragged
+        q, pools, scales = inputs = Inputs.random(layer, tokens, num_pages, device)
+        starts, lengths = np.cumsum([0, *step.queries]), np.array(step.lengths)
+        metadata = _fill(lengths, token_major(pools, layer.layout))
+        batch = Batch(metadata, transfer.upload(starts, device), starts, lengths, is_prefill=True)
+        k, v = (pool.float() for pool in token_major(pools, layer.layout))
+        wanted = torch_attention(batch, layer.spec, q.float(), (k, v), scales, layer.causal)
+
+        if step.is_ragged:
+            batch = batch.unplanned(qo_indptr_cpu=None, is_prefill=False, num_tokens=tokens)
+        elif len(set(step.queries)) == 1:
+            batch = batch.unplanned(is_prefill=False)
+        tried = backend_type(layer, small_gpu) if step.fills_gpu else backend
         out = torch.full_like(wanted, torch.nan, dtype=q.dtype)
         difference = (tried.run(batch, *inputs, out) - wanted).flatten(1).norm(dim=1)
         shares = difference / wanted.flatten(1).norm(dim=1).clamp(min=1e-30)
-        yield lengths, float(shares.max()), tried.tolerance
+        yield step.lengths, float(shares.max())
 
 
-def _steps(way: Way, layer: Layer) -> tuple[tuple[int, int], ...]:
-    if way.for_prompts:
-        window = layer.spec.window or 0
-        past_window = min(2 * window, _LONGEST), min(window + 2, _LONGEST)
-        return (*_PROMPT_STEPS, past_window) if window else _PROMPT_STEPS
-    if way == fresh_plan(layer):
-        return _SHORT_STEPS
-    return _LATENT_STEPS if layer.spec.latent else _STEPS
+def _steps(backend_type: type[Backend], layer: Layer) -> list[_Step]:
+    """Rows are empty, at a chunk's edge and past the window. A prompt fills more than one tile."""
+    long = min(max(_LONG, (layer.spec.window or 0) + 300), _LONGEST)
+    if issubclass(backend_type, fa2.Fa3):
+        return [_Step((131, 3), (131, 3)), _Step((131, 3), (long, 257))]
+    prompt = 128 // layer.group_size + 3
+    mixed = _Step((1, prompt, 1), (300, prompt + 130, 2))
+    steps = [_Step((1, 1, 1), (1, 0, 129)), _Step((1, 1, 1), (long, 128, 257)), mixed]
+    if not backend_type.plans_on_host:
+        drafts = 32 // layer.group_size + 1
+        steps.append(_Step((drafts, 0, 2), (drafts + 127, 5, 0), is_ragged=True))
+    if issubclass(backend_type, fa2.DevicePlanned) and backend_type.splits:
+        steps += steps[0]._replace(fills_gpu=True), mixed._replace(is_ragged=True, fills_gpu=True)
+    return steps
 
 
-def _fill(metadata: FlashInferKvMetadata, lengths: np.ndarray, pools: Pools) -> None:
+def _fill(lengths: np.ndarray, pools: Pools) -> FlashInferKvMetadata:
     """Each row passes once through the small pool, so that no chunk resembles another.
 
     It ends on a page of its own, whose unused end is NaN, as an earlier request may leave it.
     """
-    indptr, last_page_len = host_csr(lengths, metadata.page_size)
+    page_size, device = pools[0].shape[1], pools[0].device
+    indptr, last_page_len = host_csr(lengths, page_size)
     shared = len(pools[0]) - len(lengths)
     rows = [np.arange(count) * shared // max(count, 1) for count in indptr.diff().tolist()]
     for row, (pages, used) in enumerate(zip(rows, last_page_len.tolist(), strict=True)):
         pages[-1:] = own = shared + row
         for pool in pools:
-            pool[own] = pool[shared - 1 - row]
-            if pool.dtype != FP8:  # where FA2 reads NaN as a number, and XQA loads whole pages
+            if pool.dtype != FP8:  # where FA2 reads NaN as a number
                 pool[own, used:] = torch.nan
-    indices = torch.from_numpy(np.concatenate(rows))
-    metadata.paged_kv_indptr.copy_(indptr)
-    metadata.paged_kv_indices[: len(indices)].copy_(indices)
-    metadata.paged_kv_last_page_len.copy_(last_page_len)
+    arrays = indptr.numpy(), np.concatenate(rows), last_page_len.numpy()
+    indptr, indices, last_page_len = (transfer.upload(array, device) for array in arrays)
+    return FlashInferKvMetadata(indptr, indices, last_page_len, page_size)

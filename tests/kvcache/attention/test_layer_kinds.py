@@ -81,11 +81,11 @@ class TestOnFlashInfer:
         run_mixed_batch(engine, [0, 2, 20])
         assert engine.attention.backends == ["flashinfer-device", "flashinfer-prefill"]
 
-    @pytest.mark.parametrize(("decode", "backend"), [("xqa", "xqa"), ("once", "unsplit")])
-    def test_other_backends_take_chunks_and_sinks(self, device, decode, backend):
-        engine = Engine(device, STEPS[0], chunk=128, sinks=True, decode=decode)
+    def test_the_fallbacks_take_chunks_and_sinks(self, device):
+        engine = Engine(device, STEPS[0], chunk=128, sinks=True, decode="each")
         decode_in_a_graph(engine, 3, STEPS)
-        assert engine.attention.backends == [f"flashinfer-{backend}"]
+        run_mixed_batch(engine, [9, 200, 1, 0])
+        assert engine.attention.backends == ["flashinfer-each", "flashinfer-unsplit"]
 
     @pytest.mark.parametrize(
         ("heads", "tokens_per_row", "options"),
@@ -106,13 +106,15 @@ class TestOnFlashInfer:
 
     @pytest.mark.slow
     @pytest.mark.rare
-    @pytest.mark.parametrize(("decode", "backend"), [("device", "device"), ("once", "unsplit")])
-    def test_values_of_their_own_size(self, device, decode, backend):
+    @pytest.mark.parametrize(
+        ("decode", "names"), [("device", ["device", "prefill"]), ("each", ["each", "unsplit"])]
+    )
+    def test_values_of_their_own_size(self, device, decode, names):
         kind = {"head_dim": 192, "v_head_dim": 128, "sinks": True, "decode": decode}
         engine = Engine(device, STEPS[0], **kind)
         decode_in_a_graph(engine, 4, STEPS)
         run_mixed_batch(engine, [1, 1, 66, 3])
-        assert set(engine.attention.backends) == {f"flashinfer-{backend}", "flashinfer-prefill"}
+        assert engine.attention.backends == [f"flashinfer-{name}" for name in names]
 
     @pytest.mark.slow
     @pytest.mark.rare

@@ -7,7 +7,7 @@ import torch
 from slotwise.kvcache import KvCacheError, LayerSpec, PagedAttention
 from slotwise.kvcache.attention import decode_buffers
 from tests.conftest import HAS_GPU
-from tests.kvcache.flashinfer_harness import DECODE_BACKENDS, FP8, capture_own_graph
+from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
 from tests.kvcache.own_engine import Engine, decode_in_a_graph
 from tests.kvcache.replay import pretend_capture
 
@@ -125,12 +125,11 @@ class TestOnFlashInfer(Scenes):
     def names(self, *backends):
         return [f"flashinfer-{name}" for name in backends]
 
-    @pytest.mark.parametrize("decode", DECODE_BACKENDS[1:])
     @pytest.mark.parametrize("tokens_per_row", [1, 3])
-    def test_the_other_decode_backends(self, device, decode, tokens_per_row):
-        engine = Engine(device, STEPS[0], decode=decode)
+    def test_each_decodes_unsplit(self, device, tokens_per_row):
+        engine = Engine(device, STEPS[0], decode="each")
         decode_in_a_graph(engine, tokens_per_row, [STEPS[1]])
-        assert engine.attention.backends == self.names("xqa" if decode == "xqa" else "unsplit")
+        assert engine.attention.backends == self.names("unsplit")
 
     @pytest.mark.parametrize("tokens_per_row", [6, 22, 64])
     def test_drafts_that_span_several_query_tiles(self, device, tokens_per_row):
@@ -141,13 +140,24 @@ class TestOnFlashInfer(Scenes):
         assert engine.attention.backends == self.names("device")
 
     @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-    def test_a_capture_needs_its_size_reserved(self, device):
+    def test_a_capture_needs_a_reserve(self, device):
         engine = Engine(device, STEPS[0])
-        engine.attention.reserve(2)
         with pytest.raises(KvCacheError, match=r"PagedAttention\.reserve"):
             capture_own_graph(
                 device, lambda: engine.attention.plan(engine.page_table, engine.lengths)
             )
+
+    @pytest.mark.parametrize("rows", [1, 3, 140])
+    def test_one_reserve_serves_every_smaller_batch(self, device, rows):
+        engine = Engine(device, [40] * rows, width=4)
+        inputs = engine.inputs(rows)
+
+        def step():
+            engine.attention.plan(engine.page_table, engine.lengths)
+            return engine.layer(*inputs)
+
+        engine.attention.reserve(256)
+        engine.check(capture_own_graph(device, step)[1], inputs, 1)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU runs these shapes on FlashInfer")

@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from slotwise.kvcache import Step
-from slotwise.kvcache.attention.flashinfer import timing_files
-from slotwise.kvcache.attention.flashinfer.timing_files import Timing
 from slotwise.serving.cli import doctor, toolchain
 from tests.conftest import HAS_GPU
 
@@ -101,20 +99,3 @@ def test_a_build_that_falls_back_shows_the_whole_message(monkeypatch):
     monkeypatch.setattr(Step, "attend", attend_and_warn)
     found = toolchain.build_and_run("cpu")
     assert (found.detail, found.required) == (message, True)
-
-
-def test_doctor_shows_which_backends_timing_chose(slotwise, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(doctor, "_LIBRARIES", {"torch": "torch"})
-    monkeypatch.setattr(doctor, "_gpu", lambda: [doctor.Finding("cuda:0", "H100")])
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "H100")
-    assert slotwise("doctor").out.count("none yet on H100") == 1
-
-    timing_files.save("H100", Timing("prefill: heads=8", "b", {"a": 0.25, "b": 0.125}, {}))
-    timing_files.save("H100", Timing("prefill: heads=9", "a", {}, {"b": "no curand_kernel.h"}))
-    timing_files.save("A100", Timing("prefill: heads=7", "a", {}, {}))
-    out = " ".join(slotwise("doctor").out.split())
-    assert "heads=8 chose b a took 250 µs b took 125 µs" in out
-    assert "heads=9 chose a b failed its self-test: no curand_kernel.h" in out
-    assert (f"delete {tmp_path}" in out, "heads=7" in out) == (True, False)

@@ -20,7 +20,6 @@ from tests.kvcache.reference import dense_attention
 
 pytestmark = pytest.mark.usefixtures("flashinfer")
 every_backend = pytest.mark.parametrize("decode", DECODE_BACKENDS)
-fa2_backends = pytest.mark.parametrize("decode", ["device", "once", "each"])
 
 UNLIKE_LAYERS = {}, {"scale": 0.05}, {"window": 40}, {"window": 1}
 
@@ -61,7 +60,7 @@ def test_head_counts(device, heads, kv_heads):
     assert cache.attention_backends == ["flashinfer-device", "flashinfer-prefill"]
 
 
-@fa2_backends
+@every_backend
 def test_float16_with_windows_and_soft_caps(device, decode):
     cache = flashinfer_cache(device, decode, dtype=torch.float16)
     options = {"window": 300, "soft_cap": 1.5, "scale": 0.3}, {"window": 129, "soft_cap": 30.0}
@@ -70,6 +69,20 @@ def test_float16_with_windows_and_soft_caps(device, decode):
     layers.check(layers(cache.step({1: 40, 2: 1})), {1: 40, 2: 1})
     layers.check(layers(cache.decode_step()), [1, 2])
     layers.check(layers(cache.decode_step(7)), {1: 7, 2: 7})
+
+
+def test_a_mixed_step_that_fills_the_gpu_still_splits_its_decoding_rows(device):
+    kv_heads = torch.cuda.get_device_properties(device).multi_processor_count // 2
+    cache = flashinfer_cache(device, num_layers=1, num_kv_heads=kv_heads, num_pages=64)
+    layers, new_tokens = (
+        Layers(cache, [{}], tokens=270, heads=kv_heads),
+        {1: 1, 2: 130, 3: 1, 4: 129},
+    )
+    load(cache, {1: 400, 2: 3, 3: 9, 4: 1})
+    layers.check(layers(step := cache.step(new_tokens)), new_tokens)
+    short, long = next(each for each in step._batches[0].plans.values() if isinstance(each, list))
+    assert (short.info.cta_tile_q, long.info.cta_tile_q) == (16, 128)
+    assert short.ints(short.info.kv_chunk_size_ptr_offset, 1) < 400
 
 
 def test_forks_cuts_and_shared_prefixes(device):
@@ -88,10 +101,9 @@ def test_forks_cuts_and_shared_prefixes(device):
         assert torch.equal(cache.read(request, 1)[0][:shared], keys[:shared])
 
 
-@pytest.mark.parametrize("decode", ["device", "once"])
-def test_a_batch_that_fills_the_gpu_needs_no_schedule(device, decode):
+def test_a_batch_that_fills_the_gpu_needs_no_schedule(device):
     rows = torch.cuda.get_device_properties(device).multi_processor_count + 1
-    cache = flashinfer_cache(device, decode, max_slots=rows)
+    cache = flashinfer_cache(device, max_slots=rows)
     layers = Layers(cache, [{}, {"window": 40}], tokens=rows)
     load(cache, dict.fromkeys(range(rows - 1), 2))
     cache.set_decoding(range(rows - 1), num_rows=rows)
@@ -179,7 +191,7 @@ def test_two_batches_of_an_own_pool_take_turns(device):
             assert_rows_close(out[own], dense_attention(q[own], k, v) if len(k) else 0 * q[own])
 
 
-@fa2_backends
+@every_backend
 def test_nan_in_the_last_pages_unused_end_stays_there(device, decode):
     """https://github.com/flashinfer-ai/flashinfer/issues/941"""
     cache = flashinfer_cache(device, decode, page_size=4)
@@ -212,7 +224,7 @@ def test_steps_queued_behind_a_stalled_stream_keep_their_own_plans(device, decod
         layers.check(out, ids)
 
 
-@fa2_backends
+@every_backend
 def test_nan_just_outside_the_window_stays_there(device, decode):
     """https://github.com/vllm-project/vllm/pull/53628"""
     cache = flashinfer_cache(device, decode, num_layers=1, page_size=32)
@@ -231,11 +243,9 @@ def test_nan_just_outside_the_window_stays_there(device, decode):
 @every_backend
 def test_fp8_scales_apply_on_every_path(device, decode):
     """https://github.com/flashinfer-ai/flashinfer/issues/4979"""
-    if decode == "xqa" and device == "cpu":
-        pytest.skip("XQA loads FP8 pages with TMA, which the emulator lacks")
     scales = {"kv_dtype": FP8, "k_scale": [0.25, 2.0], "v_scale": [0.5, 4.0]}
     cache = flashinfer_cache(device, decode, **scales)
-    layers = Layers(cache, tolerance=0.15 if decode == "xqa" else 0.01)
+    layers = Layers(cache)
     load(cache, {1: 300, 2: 7})
     layers.check(layers(cache.step({1: 4, 2: 2})), {1: 4, 2: 2})
     layers.check(layers(cache.decode_step()), [1, 2])
@@ -249,4 +259,5 @@ def test_fp8_scales_apply_on_every_path(device, decode):
         for out in layers(step):
             assert_rows_close(out, torch.ones_like(out), layers.tolerance)
         assert cache.layer_pages(0)[1].flatten(0, 1)[int(step.places[0])].float().eq(2).all()
-    assert cache.attention_backends == sorted([f"flashinfer-{decode}", "flashinfer-prefill"])
+    names = ["each"] if decode == "each" else ["device", "prefill"]
+    assert cache.attention_backends == [f"flashinfer-{name}" for name in names]

@@ -1,6 +1,5 @@
 """What happens when FlashInfer refuses or misbehaves."""
 
-import dataclasses
 import importlib
 import sys
 
@@ -10,24 +9,17 @@ import torch
 from slotwise.kernels.schedule import write_schedule
 from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache import DecodeGraph, FlashInferKvMetadata, LayerSpec, paged_attention
-from slotwise.kvcache.attention.flashinfer import fa2, self_test
-from slotwise.kvcache.attention.flashinfer.base import Resources, load_flashinfer
-from slotwise.kvcache.attention.flashinfer.xqa import XQA
+from slotwise.kvcache.attention.flashinfer import choice, fa2, self_test
+from slotwise.kvcache.attention.flashinfer.base import Backend, Resources, load_flashinfer
 from slotwise.kvcache.attention.layer import Layer
 from tests.kvcache.flashinfer_harness import FP8, Layers, flashinfer_cache, load
 from tests.kvcache.reference import assert_attends
 
 pytestmark = pytest.mark.usefixtures("flashinfer")
-WAYS = fa2.PREFILL, fa2.DEVICE, fa2.UNSPLIT, fa2.ONCE, fa2.EACH_STEP, fa2.EACH_REPLAY, XQA
-DRAFT_WAYS = fa2.DEVICE, fa2.UNSPLIT, XQA
 
 
 def schedule_with(monkeypatch, write):
     monkeypatch.setitem(KERNEL_SETS, "triton", KERNEL_SETS["triton"]._replace(write_schedule=write))
-
-
-def plan_for_no_keys(self, bounds):
-    self._plan_for(bounds * 0)
 
 
 def decode_twice(cache, warning, backend, options=({}, {})):
@@ -41,52 +33,83 @@ def decode_twice(cache, warning, backend, options=({}, {})):
     assert cache.attention_backends == backend
 
 
-def drop_second_chunks(indptr, schedule):
-    write_schedule(indptr, schedule)
-    schedule.valid.masked_fill_(schedule.chunks == 1, 0)
+def write_nothing(*_):
+    pass
 
 
-def halve_the_chunks(indptr, schedule):
-    write_schedule(indptr, dataclasses.replace(schedule, page_size=schedule.page_size // 2))
+def drop_second_chunks(qo_indptr, csr, schedule):
+    write_schedule(qo_indptr, csr, schedule)
+    keep_only(schedule, schedule.info.kv_tile_indices_offset, lambda chunk: chunk != 1)
 
 
-@pytest.mark.parametrize("write", [lambda *_: None, drop_second_chunks, halve_the_chunks])
-def test_a_wrong_schedule_falls_back_to_planning_once(device, monkeypatch, write):
+def drop_second_tiles(qo_indptr, csr, schedule):
+    write_schedule(qo_indptr, csr, schedule)
+    keep_only(schedule, schedule.info.qo_tile_indices_offset, lambda tile: tile != 1)
+
+
+def keep_only(schedule, offset, is_kept):
+    count = schedule.info.padded_batch_size
+    valid = schedule.workspace[schedule.info.block_valid_mask_offset :][:count]
+    valid *= is_kept(schedule.ints(offset, count))
+
+
+def halve_the_chunks(qo_indptr, csr, schedule):
+    write_schedule(qo_indptr, csr, schedule)
+    schedule.ints(schedule.info.kv_chunk_size_ptr_offset, 1).floor_divide_(2)
+
+
+def leave_padding_unwritten(qo_indptr, csr, schedule):
+    write_schedule(qo_indptr, csr, schedule._replace(merges_padding=False))
+
+
+def drop_long_rows_of_two_schedules(qo_indptr, csr, schedule):
+    write_schedule(qo_indptr, csr, schedule._replace(min_query_len=100 * schedule.min_query_len))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        write_nothing, drop_second_chunks, drop_second_tiles, halve_the_chunks,
+        leave_padding_unwritten, drop_long_rows_of_two_schedules,
+    ],
+)  # fmt: skip
+def test_a_wrong_schedule_falls_back_to_flashinfers_plan(device, monkeypatch, write):
     schedule_with(monkeypatch, write)
-    warning = r"flashinfer-once, not flashinfer-device \(it differs from a fresh plan"
-    decode_twice(flashinfer_cache(device), warning, ["flashinfer-once"])
-
-
-def test_an_unknown_release_is_not_reached_into(device, monkeypatch):
-    monkeypatch.setattr(load_flashinfer(), "__version__", "0.8.0")
-    decode_twice(flashinfer_cache(device), "not for 0.8.0", ["flashinfer-once"])
-
-
-def test_the_last_resort_is_planning_each_step(device, monkeypatch):
-    schedule_with(monkeypatch, lambda *_: None)
-    monkeypatch.setattr(fa2.BoundedDecode, "before_replay", plan_for_no_keys)
-    warning = "flashinfer-each, not flashinfer-device .* or flashinfer-once"
+    warning = r"flashinfer-each, not flashinfer-device \(it differs from torch attention"
     decode_twice(flashinfer_cache(device), warning, ["flashinfer-each"])
 
 
-def test_a_graph_uses_torch_when_no_plan_outlives_its_lengths(device, monkeypatch):
-    monkeypatch.setattr(fa2.BoundedDecode, "before_replay", plan_for_no_keys)
-    cache = flashinfer_cache(device, "once")
+def test_a_wrong_schedule_leaves_a_graph_unsplit(device, monkeypatch):
+    schedule_with(monkeypatch, drop_second_chunks)
+    cache = flashinfer_cache(device)
+    graph = DecodeGraph(cache, layers := Layers(cache))
+    load(cache, {1: 5})
+    with pytest.warns(UserWarning, match="flashinfer-unsplit, not flashinfer-device"):
+        layers.check(graph.replay(), [1])
+    load(cache, {1: 700})
+    layers.check(graph.replay(), [1])
+    assert cache.attention_backends == ["flashinfer-unsplit"]
+
+
+def test_a_graph_uses_torch_when_no_schedule_is_right(device, monkeypatch):
+    schedule_with(monkeypatch, write_nothing)
+    cache = flashinfer_cache(device)
     layers = Layers(cache)
     load(cache, {1: 700})
-    with pytest.warns(UserWarning, match="a graph cannot decode with flashinfer-once"):
+    with pytest.warns(UserWarning, match="a graph cannot decode with .* or flashinfer-unsplit"):
         layers.check(DecodeGraph(cache, layers).replay(), [1])
     assert cache.attention_backends == ["torch"]
 
 
-def test_xqa_leaves_soft_caps_to_fa2(device):
-    cache = flashinfer_cache(device, "xqa", dtype=torch.float16)
-    decode_twice(cache, "no soft cap", ["flashinfer-device"], [{"soft_cap": 2.0, "window": 9}] * 2)
+def test_an_unknown_release_is_not_reached_into(device, monkeypatch):
+    monkeypatch.setattr(load_flashinfer(), "__version__", "0.8.0")
+    decode_twice(flashinfer_cache(device), "not for 0.8.0", ["flashinfer-each"])
 
 
-def test_xqa_leaves_odd_pages_to_fa2(device):
-    cache = flashinfer_cache(device, "xqa", page_size=8)
-    decode_twice(cache, "page_size", ["flashinfer-device"])
+@pytest.mark.parametrize("removed", ["once", "xqa"])
+def test_a_removed_backend_is_refused_by_name(device, removed):
+    with pytest.raises(ValueError, match=f"'auto', 'device', 'each', not '{removed}'"):
+        flashinfer_cache(device, removed)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +121,7 @@ def test_torch_serves_what_flashinfer_refuses(device, changes, reason):
 
 def test_torch_serves_when_flashinfer_cannot_be_imported(device, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
-    monkeypatch.setattr(fa2, "load_flashinfer", load_flashinfer.__wrapped__)
+    monkeypatch.setattr(choice, "load_flashinfer", load_flashinfer.__wrapped__)
     decode_twice(flashinfer_cache(device), "using torch .*ModuleNotFoundError", ["torch"])
 
 
@@ -117,33 +140,34 @@ def test_a_failed_build_keeps_the_compilers_message(device, monkeypatch):
     decode_twice(flashinfer_cache(device), warning, ["torch"])
 
 
-def test_a_fresh_plan_is_checked_against_torch(device, monkeypatch):
-    run = fa2.Prefill._run
+def test_flashinfers_own_plan_is_checked_too(device, monkeypatch):
+    run = Backend.run
     monkeypatch.setattr(
-        fa2.Prefill, "_run", lambda self, q, *rest, **more: run(self, q * 1.1, *rest, **more)
+        Backend, "run", lambda self, batch, q, *rest: run(self, batch, q * 1.1, *rest)
     )
-    decode_twice(flashinfer_cache(device), "it differs from torch attention", ["torch"])
+    decode_twice(flashinfer_cache(device), r"flashinfer-each \(it differs from torch", ["torch"])
 
 
+@pytest.mark.parametrize("backend_type", [fa2.DevicePlanned, fa2.Unsplit, fa2.HostPlanned])
 @pytest.mark.parametrize(
-    ("way", "tokens_per_row", "dtype", "kv_dtype", "window", "soft_cap"),
+    ("dtype", "kv_dtype", "window", "soft_cap"),
     [
-        *((way, 1, torch.bfloat16, torch.bfloat16, None, None) for way in WAYS),
-        *((way, 4, torch.bfloat16, torch.bfloat16, 300, None) for way in DRAFT_WAYS),
-        *((way, 1, torch.bfloat16, FP8, None, None) for way in WAYS[:3]),
-        *((way, 1, torch.float16, torch.float16, 300, 2.0) for way in WAYS[:3]),
+        (torch.bfloat16, torch.bfloat16, None, None),
+        (torch.bfloat16, torch.bfloat16, 300, None),
+        (torch.bfloat16, FP8, None, None),
+        (torch.float16, torch.float16, 300, 2.0),
     ],
-    ids=lambda value: getattr(value, "name", None) or str(value),
+    ids=str,
 )
 def test_a_sound_backend_uses_at_most_half_its_tolerance(
-    device, way, tokens_per_row, dtype, kv_dtype, window, soft_cap
+    device, backend_type, dtype, kv_dtype, window, soft_cap
 ):
     """Run with -s to see the errors."""
     layer = Layer(LayerSpec(2, 64, window, soft_cap), 6, 16, dtype, kv_dtype, "NHD")
     resources = Resources(torch.empty(0, device=device).device, "triton")
-    _, errors, allowed = zip(*self_test.errors(way, layer, tokens_per_row, resources), strict=True)
-    print(f"{way.name}, {tokens_per_row} a row, {dtype}, {kv_dtype}: {max(errors):.4f}")
-    assert all(error <= allowed[0] / 2 for error in errors)
+    _, errors = zip(*self_test.errors(backend_type, layer, resources), strict=True)
+    print(f"{backend_type.__name__}, {dtype}, {kv_dtype}, {window=}: {max(errors):.4f}")
+    assert all(error <= self_test.TOLERANCE / 2 for error in errors)
 
 
 def test_torch_serves_an_unaligned_pool(device):
@@ -166,7 +190,7 @@ def test_running_out_of_memory_condemns_no_backend(device, monkeypatch):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(fa2.DeviceDecode, "_prepare", prepare)
+        patch.setattr(fa2.DevicePlanned, "_prepare", prepare)
         with pytest.raises(torch.OutOfMemoryError):
             layers(step)
     layers.check(layers(step), [1])
@@ -182,13 +206,13 @@ def test_the_self_test_leaves_the_callers_random_numbers_alone(device):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_fa2_loses_keys_beyond_a_plan(device, monkeypatch):
+def test_fa2_loses_keys_beyond_its_schedule(device, monkeypatch):
     """Or the tests above could not fail."""
-    cache = flashinfer_cache(device, "once")
+    cache = flashinfer_cache(device)
     layers = Layers(cache)
     load(cache, {1: 10})
     layers(cache.decode_step())
-    monkeypatch.setattr(fa2.BoundedDecode, "before_replay", lambda self, bounds: None)
+    monkeypatch.setattr(fa2.DevicePlanned, "_prepare", write_nothing)
     load(cache, {1: 116})
     layers.check(layers(cache.decode_step()), [1])
     with pytest.raises(AssertionError, match="exceed"):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from slotwise.kvcache import DecodeGraph
-from slotwise.kvcache.attention.flashinfer import choice
 from tests.kvcache.flashinfer_harness import (
     DECODE_BACKENDS,
     Layers,
@@ -32,13 +31,15 @@ def test_a_replay_does_not_keep_the_schedule_of_its_capture(device, decode):
         cache.set_decoding(ids)
         layers.check(graph.replay(), ids)
     assert len(graph._captures) == 1
-    assert cache.attention_backends == [f"flashinfer-{decode}"]
+    assert cache.attention_backends == [
+        "flashinfer-unsplit" if decode == "each" else "flashinfer-device"
+    ]
 
 
 @every_backend
 def test_a_row_that_becomes_padding_reads_no_stale_page(device, decode):
     """https://github.com/vllm-project/vllm/pull/35969"""
-    cache = flashinfer_cache(device, decode, page_size=16 if decode == "xqa" else 4)
+    cache = flashinfer_cache(device, decode, page_size=4)
     layers = Layers(cache)
     graph = DecodeGraph(cache, layers)
     load(cache, {1: 3, 2: 2, 3: 1, 4: 9})
@@ -95,8 +96,7 @@ def test_a_row_never_outgrows_its_plan_between_replays(device, decode):
 
 
 @every_backend
-def test_a_callers_own_graph_holds_for_any_length(device, decode, monkeypatch):
-    monkeypatch.setattr(choice, "MAX_IDLE_BACKENDS", 4)
+def test_a_callers_own_graph_holds_for_any_length(device, decode):
     cache = flashinfer_cache(device, decode)
     layers = Layers(cache, FULL_AND_WINDOWED)
     load(cache, {1: 5, 2: 100})
@@ -104,13 +104,9 @@ def test_a_callers_own_graph_holds_for_any_length(device, decode, monkeypatch):
     replay, outs = capture_own_graph(device, lambda: layers(cache.decode_step()))
     layers.check(outs, [1, 2])
 
-    backend = cache._pool.attention._choice
-    captured = set(backend._in_callers_graphs.values())
-    for num_rows in 3, 4, 5:  # push the graph's plans out of the recent ones
+    for num_rows in 3, 4, 5:  # their plans take the graph's place in memory
         cache.set_decoding([1, 2], num_rows)
         layers(cache.decode_step())
-    assert len(captured) == 2
-    assert len(backend._recent) <= 4
 
     load(cache, {1: 5000})
     cache.set_decoding([1, 2])
@@ -119,9 +115,8 @@ def test_a_callers_own_graph_holds_for_any_length(device, decode, monkeypatch):
     layers.check(layers(cache.decode_step()), [1, 2])
 
 
-def test_a_graph_keeps_plans_that_the_cache_has_let_go(device, monkeypatch):
-    monkeypatch.setattr(choice, "MAX_IDLE_BACKENDS", 1)
-    cache = flashinfer_cache(device, "once")
+def test_a_graph_outlives_the_steps_between_its_replays(device):
+    cache = flashinfer_cache(device)
     layers = Layers(cache, FULL_AND_WINDOWED)
     load(cache, {1: 520, 2: 5})
     graph = DecodeGraph(cache, layers)
@@ -142,21 +137,20 @@ def test_what_cannot_be_captured_is_refused(device):
     layers(step)
     with pytest.raises(RuntimeError, match="only together with its `decode_step`"):
         capture_own_graph(device, lambda: layers(step))
-    cache.set_decoding([1], num_rows=2)
-    cache.decode_step()
-    with pytest.raises(RuntimeError, match="run one step of the same size"):
-        capture_own_graph(device, lambda: layers(cache.decode_step()))
+    windowed = Layers(cache, [{"window": 9}])
+    with pytest.raises(RuntimeError, match="same size through the same layers"):
+        capture_own_graph(device, lambda: windowed(cache.decode_step()))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("decode", ["device", "once", "xqa"])
-def test_a_decode_step_never_waits_for_the_gpu(decode):
-    cache = flashinfer_cache("cuda", decode)
+def test_no_step_waits_for_the_gpu():
+    cache = flashinfer_cache("cuda")
     layers = Layers(cache, FULL_AND_WINDOWED)
     load(cache, {1: 5, 2: 3000})
     layers(cache.decode_step())
     torch.cuda.set_sync_debug_mode("error")
     try:
+        layers(cache.step({1: 5, 2: 1}))
         outs = layers(cache.decode_step())
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -15,14 +15,17 @@ from tests.kvcache.replay import Traffic
 pytestmark = pytest.mark.usefixtures("flashinfer")
 
 
-def merges_nothing(csr, page_size, tokens_per_row, work):
-    write_work_list(csr, page_size, tokens_per_row, work)
-    work.merges.zero_()
+def merges_nothing(qo_indptr, indptr, last_page_len, work, page_size):
+    write_work_list(qo_indptr, indptr, last_page_len, work, page_size)
+    blocks = work.info.num_clusters * work.info.cluster_size
+    for offset in work.info.merge_offsets:
+        work.ints(offset, blocks).zero_()
 
 
-def loses_a_block_of_long_rows(csr, page_size, tokens_per_row, work):
-    write_work_list(csr, page_size, tokens_per_row, work)
-    first_key, end_key = work.items[4:6]
+def loses_a_block_of_long_rows(qo_indptr, indptr, last_page_len, work, page_size):
+    write_work_list(qo_indptr, indptr, last_page_len, work, page_size)
+    offsets = work.info.kv_start_offset, work.info.kv_end_offset
+    first_key, end_key = (work.ints(offset, work.info.num_clusters) for offset in offsets)
     end_key.masked_fill_(first_key == 512, 512)
 
 
@@ -31,7 +34,7 @@ def test_a_wrong_work_list_leaves_a_graph_to_torch(device, monkeypatch, write):
     kernels = KERNEL_SETS["triton"]._replace(write_work_list=write)
     monkeypatch.setitem(KERNEL_SETS, "triton", kernels)
     engine = Engine(device, [40, 3], width=4, **LATENT)
-    warning = r"using torch .* flashinfer-latent-device \(it differs from a fresh plan"
+    warning = r"using torch .* flashinfer-latent-device \(it differs from torch attention"
     with pytest.warns(UserWarning, match=warning):
         decode_in_a_graph(engine, 1, [[0, 64]])
     assert engine.attention.backends == ["torch"]
@@ -46,14 +49,14 @@ def test_an_unknown_release_is_planned_through_public_calls(device, monkeypatch)
     assert engine.attention.backends == ["flashinfer-latent-each"]
 
 
-@pytest.mark.parametrize("way", [mla.EACH_STEP, mla.PREFILL, mla.DEVICE], ids=lambda way: way.name)
-def test_a_sound_backend_uses_at_most_half_its_tolerance(device, way):
+@pytest.mark.parametrize("backend_type", [mla.DevicePlanned, mla.HostPlanned])
+def test_a_sound_backend_uses_at_most_half_its_tolerance(device, backend_type):
     spec = LayerSpec(1, 576, v_head_dim=512, latent=True)
     layer = Layer(spec, 4, 16, torch.bfloat16, torch.bfloat16, "NHD")
     resources = Resources(torch.empty(0, device=device).device, "triton")
-    _, errors, allowed = zip(*self_test.errors(way, layer, 4, resources), strict=True)
-    print(f"{way.name}: {max(errors):.4f}")
-    assert all(error <= allowed[0] / 2 for error in errors)
+    _, errors = zip(*self_test.errors(backend_type, layer, resources), strict=True)
+    print(f"latent {backend_type.__name__}: {max(errors):.4f}")
+    assert all(error <= self_test.TOLERANCE / 2 for error in errors)
 
 
 def test_a_decode_plan_allocates_and_copies_nothing(device, monkeypatch):

@@ -59,7 +59,7 @@ class Model:
             assert not out[end:].any()
 
 
-@pytest.mark.parametrize("decode", ["device", pytest.param("once", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("decode", ["device", pytest.param("each", marks=pytest.mark.slow)])
 def test_prompts_then_replayed_steps_with_drafts(device, decode):
     sizes = {"num_pages": 32, "max_slots": 4, "max_seq_len": 128}
     cache = PagedKvCache.for_layers(SPECS, **sizes, device=device, decode=decode)
@@ -72,5 +72,7 @@ def test_prompts_then_replayed_steps_with_drafts(device, decode):
     for _ in range(4):  # row 0 has drafts on both sides of the edge at 96
         model.run_and_check(graph.replay, dict.fromkeys(range(3), 3))
     assert cache.shortest_cut(0) > 0
-    names = decode, "latent-device", "latent-prefill", "prefill"
+    names = "device", "latent-device", "latent-prefill", "prefill"
+    if decode == "each":
+        names = "unsplit", "latent-device", "latent-each", "each"
     assert set(cache.attention_backends) == {f"flashinfer-{name}" for name in names}

@@ -16,7 +16,7 @@ def test_a_random_scene(flashinfer, device, seed):
     pick = random.Random(seed)
     kv_heads, page_size = pick.choice([1, 2, 4, 8]), pick.choice([1, 3, 16, 16, 48, 256])
     cache = flashinfer_cache(
-        device, pick.choice(["device", "device", "device", "once", "each"]),
+        device, pick.choice(["device", "device", "device", "device", "each"]),
         num_layers=1, num_kv_heads=kv_heads, page_size=page_size, num_pages=32768 // page_size,
         max_slots=16, layout=pick.choice(["NHD", "HND"]),
     )  # fmt: skip

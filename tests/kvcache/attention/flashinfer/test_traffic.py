@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.attention.flashinfer import choice
 from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
@@ -28,24 +29,21 @@ def cost(stand_in, work):
 
 
 @pytest.mark.parametrize("drafts", [1, 3])
-@pytest.mark.parametrize(("decode", "to_plan"), [("device", 1), ("once", 0), ("xqa", 1)])
-def test_a_decode_step_is_launches_alone(stand_in, decode, to_plan, drafts):
+def test_a_decode_step_is_launches_alone(stand_in, drafts):
     options = [{}, {"window": 40}, {"scale": 0.2}, {"window": 40, "scale": 0.3}]
-    cache = flashinfer_cache("cpu", decode, num_layers=4)
+    cache = flashinfer_cache("cpu", num_layers=4)
     layers = Layers(cache, options)
     load(cache, {1: 127, 2: 900})
     layers(cache.decode_step(drafts))
     counts = cost(stand_in, lambda: layers(cache.decode_step(drafts)))
     del counts["ops"]
-    assert counts == {"launches": 2 + 2 * to_plan + len(options)}  # two kinds of layer; the appends
+    assert counts == {"launches": 2 + 2 + len(options)}  # two kinds of layer; the appends
 
 
 @pytest.mark.parametrize("drafts", [1, 3])
-@pytest.mark.parametrize(
-    ("decode", "rows", "launches"), [("device", 3, 2), ("device", 17, 1), ("xqa", 3, 2)]
-)
-def test_a_plan_from_a_page_table_allocates_nothing(stand_in, decode, rows, launches, drafts):
-    engine = Engine("cpu", [40] * rows, decode=decode, kernels="triton")
+@pytest.mark.parametrize(("rows", "launches"), [(3, 2), (17, 1)])
+def test_a_plan_from_a_page_table_allocates_nothing(stand_in, rows, launches, drafts):
+    engine = Engine("cpu", [40] * rows, kernels="triton")
     engine.attention.reserve(rows, drafts)
     before = stand_in.plans, stand_in.waits
     with Traffic() as traffic:
@@ -56,19 +54,46 @@ def test_a_plan_from_a_page_table_allocates_nothing(stand_in, decode, rows, laun
     assert all(op.is_view for op in traffic.ops)
 
 
-def test_only_the_prompts_of_a_mixed_batch_are_planned_on_the_host(stand_in):
-    engine = Engine("cpu", [40, 9, 30], kernels="triton")
-    host = {"qo_indptr_cpu": [0, 1, 2, 32], "lengths_cpu": [40, 9, 30]}
-    engine.attention.plan(engine.page_table, engine.lengths, **host)
-    counts = cost(
-        stand_in, lambda: engine.attention.plan(engine.page_table, engine.lengths, **host)
-    )
-    assert counts["plans"] == 1
+@pytest.mark.parametrize("known", [{}, {"lengths_cpu": [40, 9, 30]}])
+def test_a_mixed_batch_is_one_upload_and_no_plan_on_the_host(stand_in, monkeypatch, known):
+    engine, upload, uploads = Engine("cpu", [40, 9, 30], kernels="triton"), transfer.upload, []
+    monkeypatch.setattr(transfer, "upload", lambda *args: uploads.append(args) or upload(*args))
+    monkeypatch.setattr(transfer, "read_back", None)
+    engine.attention.plan(engine.page_table, engine.lengths, qo_indptr_cpu=[0, 1, 2, 32], **known)
+    engine.layer(*engine.inputs(32))
+    assert (len(uploads), stand_in.plans, stand_in.waits) == (1, 0, 0)
+
+
+def test_new_numbers_of_decoding_rows_build_and_keep_nothing(stand_in, monkeypatch):
+    engine = Engine("cpu", [40] * 30, width=3, kernels="torch")
+    engine.attention.reserve(30)
+
+    def mixed_step(decoding):
+        starts = [*range(decoding + 1), decoding + 20]
+        rows = engine.page_table[: decoding + 1], engine.lengths[: decoding + 1]
+        engine.attention.plan(*rows, qo_indptr_cpu=starts)
+
+    def bytes_kept():
+        gc.collect()
+        tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+        return sum(
+            {
+                each.untyped_storage().data_ptr(): each.untyped_storage().nbytes()
+                for each in tensors
+            }.values()
+        )
+
+    mixed_step(1)
+    before = bytes_kept()
+    monkeypatch.setattr(choice.BackendChoice, "_setting_up", None)
+    for decoding in *range(2, 30), 1:
+        mixed_step(decoding)
+    assert (bytes_kept(), stand_in.plans) == (before, 0)
 
 
 def test_a_plan_waits_for_the_upload_before_it(stand_in):
     """https://github.com/sgl-project/mini-sglang/pull/103"""
-    cache = flashinfer_cache("cpu", kernels="torch")
+    cache = flashinfer_cache("cpu", "each", "torch")
     layers = Layers(cache)
     load(cache, {1: 5})
     for _ in range(3):
@@ -76,37 +101,13 @@ def test_a_plan_waits_for_the_upload_before_it(stand_in):
     assert (stand_in.plans, stand_in.waits) == (3, 2)
 
 
-def test_a_bounded_plan_is_renewed_only_when_outgrown_or_oversized(stand_in):
-    cache = flashinfer_cache("cpu", "once", "torch", num_layers=1)
-    layers = Layers(cache, [{}])
-    load(cache, {1: 4000, 2: 10})
-    layers(cache.decode_step())
-
-    def plans_for_a_step():
-        before = stand_in.plans
-        layers(cache.decode_step())
-        return stand_in.plans - before
-
-    load(cache, {1: 100, 2: 60})
-    assert [plans_for_a_step() for _ in range(5)] == [0, 0, 0, 0, 1]
-    cache.truncate(1, 500)
-    assert [plans_for_a_step() for _ in range(2)] == [1, 0]
-
-
-def test_plans_are_few_and_outlive_their_uploads(stand_in, monkeypatch):
-    monkeypatch.setattr(choice, "MAX_IDLE_BACKENDS", 3)
-    cache = flashinfer_cache("cpu", kernels="torch", max_slots=12)
-    layers = Layers(cache, tokens=12)
+def test_a_plan_outlives_its_upload(stand_in):
+    cache = flashinfer_cache("cpu", "each", "torch")
     load(cache, {1: 5})
-    for num_rows in range(1, 13):
-        cache.set_decoding([1], num_rows)
-        layers(cache.decode_step())
-    recent = cache._pool.attention._choice._recent
-    assert len(recent) == 3
-    assert all(plan._wrapper._int_workspace_buffer.nbytes < 4096 for plan in recent.values())
-    recent.clear()
+    Layers(cache)(cache.decode_step())
+    del cache
     gc.collect()
-    assert stand_in.freed_while_uploading == 0
+    assert (stand_in.waits, stand_in.freed_while_uploading) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -115,8 +116,8 @@ def test_plans_are_few_and_outlive_their_uploads(stand_in, monkeypatch):
 )
 def test_a_batch_past_32_bits_is_kept_from_flashinfer(rows, queries, keys, reason):
     layer = Layer(LayerSpec(8, 128), 32, 16, torch.bfloat16, torch.bfloat16, "NHD")
-    batch = Batch(None, np.arange(rows + 1) * queries, np.full(rows, keys), is_decode=queries == 1)
-    assert reason in choice.BackendChoice("cpu", "auto", "torch").backend_for(batch, layer)
+    batch = Batch(None, None, np.arange(rows + 1) * queries, np.full(rows, keys))
+    assert reason in choice.refusal(layer, batch)
 
 
 def test_ninja_is_found_in_an_environment_that_was_not_activated(monkeypatch, tmp_path):
