@@ -73,12 +73,14 @@ def pretend_card() -> Iterator[None]:
 
 @contextlib.contextmanager
 def replaced_throughout(package: str, original: Any, replacement: Any) -> Iterator[None]:
-    """Replace a function in each module of `package` that has imported it by name."""
+    """Replace a function in each module of `package` that has imported it, perhaps as private."""
 
     def swap(old: Any, new: Any) -> None:
         for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] == package and vars(module).get(original.__name__) is old:
-                setattr(module, original.__name__, new)
+            if name.partition(".")[0] == package:
+                for alias in original.__name__, f"_{original.__name__}":
+                    if vars(module).get(alias) is old:
+                        setattr(module, alias, new)
 
     swap(original, replacement)
     try:

@@ -1,0 +1,150 @@
+"""FlashInfer's MLA wrapper, with our work list."""
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+
+from slotwise.kernels.append import FP8
+from slotwise.kernels.work_list import WorkList, write_work_list
+from slotwise.kvcache.attention.flashinfer import mla
+from slotwise.kvcache.attention.flashinfer.base import Resources, load_flashinfer
+from slotwise.kvcache.attention.flashinfer.private import (
+    MLA_WORK_ITEMS,
+    mla_cluster_size,
+    mla_plan_info,
+)
+from slotwise.kvcache.attention.flashinfer.self_test import failure
+from slotwise.kvcache.attention.layer import Layer, LayerSpec
+from slotwise.kvcache.checks import whole_number
+from slotwise.kvcache.flashinfer.base import (
+    HALF_DTYPES,
+    Arrays,
+    Options,
+    RaggedDevicePlanning,
+    defaults_of,
+)
+
+flashinfer = load_flashinfer()
+_Mla: Any = flashinfer.mla.BatchMLAPagedAttentionWrapper
+_Metadata: Any = flashinfer.mla.MLAPlanMetadata
+
+_DENSE = "cum_seq_lens_q", "block_tables", "seq_lens", "max_q_len"
+
+
+@functools.cache
+def _runs_on_fa3(layer: Layer, device: torch.device) -> bool:
+    if not mla.takes_fa3(layer, device):
+        return False
+    with torch.cuda.device(device):
+        return not failure(mla.Fa3DevicePlanned, layer, Resources(device, "triton"))
+
+
+class BatchMLAPagedAttentionWrapper(RaggedDevicePlanning, _Mla):
+    """FlashInfer's class of this name. Given device tensors, `plan` never waits for the device.
+
+    Q may then have more rows than `qo_indptr` counts, and their outputs are zeros.
+    """
+
+    _DEFAULTS = defaults_of(_Mla.plan)
+    _POSITIONAL = tuple(_DEFAULTS)[: list(_DEFAULTS).index("metadata")]
+    _ARRAYS = _POSITIONAL[:4]
+    _BUFFERS = tuple(f"_{name}_buf" for name in _ARRAYS)
+    _PLANNED: ClassVar = {
+        "metadata", "num_heads", "head_dim_ckv", "head_dim_kpe", "page_size", "causal", "sm_scale",
+        "q_data_type", "kv_data_type", "output_dtype", "query_layout", "kv_cache_layout",
+        "lse_mode", "scale_mode",
+    }  # fmt: skip
+
+    @functools.wraps(_Mla.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    @functools.wraps(_Mla.plan)
+    def plan(self, *args: Any, **kwargs: Any) -> None:
+        self._plan(super().plan, args, kwargs)
+
+    @functools.wraps(_Mla.run)
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("q_nope", "q_pe", "ckv_cache"), args, strict=False)) | kwargs
+        q = _first_tensor(given.get("query"), given.get("q_nope"))
+        pool = _first_tensor(given.get("kv_cache"), given.get("ckv_cache"))
+        if q is not None and pool is not None:  # or FlashInfer raises
+            self._before_run(q, pool)
+        return super().run(*args, **kwargs)
+
+    def _pop_arrays(self, options: Options) -> Arrays:
+        """They come one by one or as `metadata`, and which it is decides some defaults."""
+        arrays, metadata = super()._pop_arrays(options), options["metadata"]
+        dense = [options.pop(name) for name in _DENSE]
+        options["metadata"] = metadata is not None
+        if isinstance(metadata, _Metadata) and all(each is None for each in (*arrays, *dense)):
+            arrays = [getattr(metadata, name) for name in self._ARRAYS]
+            dense = [getattr(metadata, name) for name in _DENSE]
+        elif metadata is not None:
+            return [None]
+        return arrays if all(each is None for each in dense) else [None]
+
+    def _takes(self, arrays: Arrays) -> bool:
+        return super()._takes(arrays) and all(array.is_contiguous() for array in arrays)
+
+    def _layer_of(self, options: Options) -> Layer | None:
+        latent, rotary = options["head_dim_ckv"], options["head_dim_kpe"]
+        heads = whole_number("num_heads", options["num_heads"], 1, mla.MAX_HEADS)
+        page_size = whole_number("page_size", options["page_size"], 1)
+        dtype, kv_dtype = options["q_data_type"], options["kv_data_type"]
+        # On other cards, FlashInfer has other kernels for FP8.
+        is_fp8 = kv_dtype == FP8 and torch.cuda.get_device_capability(self.device)[0] == 9
+        is_ours = (
+            latent in mla.LATENT_DIMS
+            and rotary in (0, mla.ROTARY_DIM)
+            and dtype in HALF_DTYPES
+            and (kv_dtype == dtype or is_fp8)
+            and options["output_dtype"] in (None, dtype)
+            and options["scale_mode"] in ("default", "kv-per-tensor")
+        )
+        spec = LayerSpec(1, latent + rotary, v_head_dim=latent, latent=True)
+        layer = Layer(spec, heads, page_size, dtype, kv_dtype, "NHD", bool(options["causal"]))
+        return layer if is_ours else None
+
+    def _kernel_fields(self, layer: Layer) -> Options:
+        is_fa3 = self._asked_for == "auto" and _runs_on_fa3(layer, self.device)
+        named = vars(_Mla(self._float_workspace_buffer, backend="fa3" if is_fa3 else "fa2"))
+        return {name: named[name] for name in ("_backend", "_backend_type") if name in named}
+
+    def _made_up_arguments(self, options: Options, layer: Layer) -> Options:
+        values = [0, 1], [0, 1], [0], [1]
+        arrays = [torch.tensor(each, dtype=torch.int32, device="cpu") for each in values]
+        if options["metadata"]:
+            return options | {"metadata": _Metadata.csr(*arrays)}
+        return options | {"metadata": None} | dict(zip(self._ARRAYS, arrays, strict=True))
+
+    def _note_plan(self, options: Options) -> None:
+        if self._use_cuda_graph and options != self._options:  # a graph has fixed its clusters
+            self._capacity = int(self._qo_indptr_buf[-1])
+
+    def _write(self, num_tokens: int) -> None:
+        layer, backend, rows = self._layer, self._planned_backend, len(self._kv_len_arr_buf)
+        usual_tokens = self._capacity if self._use_cuda_graph else num_tokens
+        cluster_size = mla_cluster_size(layer.num_qo_heads, rows, usual_tokens)
+        sizes = rows, num_tokens, cluster_size, self._multiprocessors
+        info, size = mla_plan_info(layer, *sizes, MLA_WORK_ITEMS)
+        workspace = backend._int_workspace_buffer.view(torch.uint8)
+        if size > len(workspace):
+            raise ValueError(f"the MLA work list of {num_tokens:,} queries needs {size:,} bytes")
+        work = WorkList(workspace, info, num_tokens, layer.num_qo_heads, layer.causal)
+        write_work_list(self._qo_indptr_buf, self._kv_indptr_buf, self._kv_len_arr_buf, work)
+        backend._plan_info = self._plan_info = self._own_plan_info = list(info)
+        backend._kv_indices_buf = self._kv_indices_buf
+        # FlashInfer's `run` checks Q and the pool against these. Page ids cannot be known.
+        backend._planned_query_shape = num_tokens, layer.num_qo_heads
+        backend._planned_kv_page_range = 0, 0
+
+
+def _first_tensor(*values: Any) -> torch.Tensor | None:
+    """FlashInfer takes queries and pools whole, as a pair of parts, or as both."""
+    for value in values:
+        found = _first_tensor(*value) if isinstance(value, tuple) else value
+        if isinstance(found, torch.Tensor):
+            return found
+    return None

@@ -1,0 +1,185 @@
+"""Our wrappers in graphs, and what their plans cost the host."""
+
+import inspect
+
+import pytest
+import torch
+
+from ptx_emulator import launches
+from tests.conftest import HAS_GPU
+from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
+from tests.kvcache.replay import Traffic
+from tests.kvcache.wrappers import DECODE, MLA, PREFILL, Requests, host_plans, theirs
+
+pytestmark = pytest.mark.usefixtures("flashinfer")
+
+TOKENS = 24
+# Each step's query counts and lengths. The first fixes the capacity.
+RAGGED = (
+    ([6, 6, 6, 6], [6, 6, 6, 6]),
+    ([1, 0, 20, 1], [700, 33, 20, 129]),
+    ([0, 0, 0, 0], [0, 9, 0, 0]),
+    ([3, 2, 1, 0], [0, 257, 640, 0]),
+    ([1, 21, 1, 1], [128, 400, 1, 16]),
+)
+DECODING = [([1] * 4, lengths) for _, lengths in RAGGED]
+ragged_kinds = pytest.mark.parametrize("kind", [PREFILL, MLA])
+every_kind = pytest.mark.parametrize("kind", [DECODE, PREFILL, MLA])
+
+
+def set_up(kind, device, graph=True, wrapper_options=None, **options):
+    """Returns the requests, a wrapper that has planned and run once, and the later steps."""
+    first, *steps = DECODING if kind == DECODE else RAGGED
+    options = ({"causal": True} if kind == PREFILL else {}) | options
+    requests = Requests(kind, device, 4, sum(first[0]), **options).arrange(*first)
+    wrapper = requests.plan(requests.wrapper(graph=graph, **wrapper_options or {}))
+    requests.run(wrapper)
+    return requests, wrapper, steps
+
+
+def replay_and_check(requests, replay, result, steps, before=lambda: None, **scales):
+    for step in steps:
+        requests.arrange(*step)
+        for each in result if isinstance(result, tuple) else [result]:
+            each.fill_(torch.nan)
+        before()
+        replay()
+        requests.check(result, **scales)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (DECODE, {}),
+        (DECODE, {"window_left": 140, "layout": "HND", "page_size": 3}),
+        (PREFILL, {}),
+        (PREFILL, {"causal": False, "window_left": 9}),
+        (PREFILL, {"disable_split_kv": True}),
+        (MLA, {}),
+        (MLA, {"heads": 20, "causal": False}),
+    ],
+)
+def test_one_capture_holds_the_plan_while_lengths_and_query_counts_change(device, kind, options):
+    requests, wrapper, steps = set_up(kind, device, **options)
+    with host_plans(kind) as plans:
+        replay, result = capture_own_graph(device, lambda: requests.run(requests.plan(wrapper)))
+    assert (wrapper.planned_on_device, plans.call_count) == (True, 0)
+    replay_and_check(requests, replay, result, steps)
+
+
+@every_kind
+def test_the_plan_may_come_before_each_replay_as_in_flashinfer(device, kind):
+    requests, wrapper, steps = set_up(kind, device)
+    replay, result = capture_own_graph(device, lambda: requests.run(wrapper))
+    replay_and_check(requests, replay, result, steps, before=lambda: requests.plan(wrapper))
+
+
+@pytest.mark.parametrize("kind", [DECODE, PREFILL])
+def test_flashinfers_own_plan_may_come_before_a_replay_too(device, kind):
+    requests, wrapper, steps = set_up(kind, device)
+    replay, result = capture_own_graph(device, lambda: requests.run(wrapper))
+
+    def plan_on_host():
+        requests.plan(super(type(wrapper), wrapper))
+        assert not wrapper.planned_on_device
+
+    replay_and_check(requests, replay, result, steps[:1], before=plan_on_host)
+    replay_and_check(requests, replay, result, steps[1:], before=lambda: requests.plan(wrapper))
+
+
+def test_a_callers_output_keeps_no_stale_rows(device):
+    requests, wrapper, steps = set_up(PREFILL, device, kv_dtype=FP8)
+    out, scales = torch.empty_like(requests.q), {"k_scale": 0.5, "v_scale": 2.0}
+
+    def step():
+        return requests.run(requests.plan(wrapper), out=out, return_lse=False, **scales)
+
+    replay_and_check(requests, *capture_own_graph(device, step), steps, **scales)
+
+
+@ragged_kinds
+@pytest.mark.parametrize("graph", [True, False])
+@pytest.mark.parametrize(("tokens", "served"), [(TOKENS, [9, 11, 0, 0]), (10, [9, 0, 0, 0])])
+def test_more_live_tokens_than_q_has_stay_in_bounds(device, kind, graph, tokens, served):
+    """The emulator faults on an access outside a call's tensors."""
+    requests, wrapper, _ = set_up(kind, device, graph)
+    requests.arrange([9, 11, 600, 5], [300, 11, 700, 90])
+    requests.q = requests.q[:tokens].clone()
+    requests.check(requests.run(requests.plan(wrapper)), served)
+
+
+@ragged_kinds
+def test_graphs_of_several_sizes_share_a_wrapper(device, kind):
+    requests, wrapper, _ = set_up(kind, device)
+    sizes = {8: [5, 3, 0, 0], TOKENS: [5, 3, 9, 1], 5: [5, 0, 0, 0]}
+    graphs = [capture_own_graph(device, lambda n=n: requests.run(wrapper, n)) for n in sizes]
+    requests.arrange(sizes[TOKENS], [300, 11, 700, 90])
+    for (replay, result), served in zip(graphs, sizes.values(), strict=True):
+        requests.plan(wrapper)
+        replay()
+        requests.check(result, served)
+
+
+def test_a_promise_of_equal_counts_sizes_the_tile_and_admits_fewer(device):
+    if "uniform_q_len" not in inspect.signature(theirs(PREFILL).plan).parameters:
+        pytest.skip("this release has no such option")
+    requests = Requests(PREFILL, device, 4, 16, causal=True, uniform_q_len=4)
+    wrapper = requests.plan(requests.arrange([4] * 4, [4] * 4).wrapper())
+    requests.check(requests.run(requests.arrange([4, 1, 0, 3], [300, 11, 7, 90]).plan(wrapper)))
+    assert (wrapper.planned_on_device, wrapper._plan_info[3]) == (True, 16)
+
+
+@every_kind
+@pytest.mark.parametrize("graph", [True, False])
+def test_a_later_plan_reads_back_uploads_and_allocates_nothing(device, kind, graph):
+    requests, wrapper, steps = set_up(kind, device, graph)
+    requests.arrange(*steps[0])
+    with Traffic() as traffic:
+        requests.plan(wrapper)
+    assert traffic.counts.keys() <= {"ops"}
+    assert all(op.is_view or op is torch.ops.aten.copy_.default for op in traffic.ops)
+    with Traffic() as traffic:
+        result = requests.run(wrapper)
+    assert traffic.counts.keys() <= {"ops"}
+    requests.check(result)
+
+
+@every_kind
+def test_outside_graph_mode_any_batch_size_is_planned_on_the_device(device, kind):
+    _, wrapper, _ = set_up(kind, device, graph=False)
+    for rows in 1, 9, 150:
+        options = {"causal": True} if kind == PREFILL else {}
+        requests = Requests(kind, device, rows, rows, most_keys=200, **options)
+        requests.arrange([1] * rows, [200] + [7] * (rows - 1))
+        with host_plans(kind) as plans, Traffic() as traffic:
+            result = requests.run(requests.plan(wrapper))
+        assert (plans.call_count, traffic.counts.keys()) == (0, {"ops"})
+        requests.check(result)
+
+
+@every_kind
+@pytest.mark.skipif(HAS_GPU, reason="the emulator counts launches")
+def test_a_plan_from_the_wrappers_own_buffers_is_one_launch(device, kind):
+    requests, _, steps = set_up(kind, device)
+    wrapper = requests.plan(requests.wrapper(buffers=requests.arrays))
+    requests.arrange(*steps[0])
+    before = launches()
+    with Traffic() as traffic:
+        requests.plan(wrapper)
+    assert launches() - before == 1
+    assert all(op.is_view for op in traffic.ops)
+    requests.check(requests.run(wrapper))
+
+
+@pytest.mark.gpu
+@every_kind
+@pytest.mark.parametrize("graph", [True, False])
+def test_no_later_plan_or_run_waits_for_the_gpu(kind, graph):
+    requests, wrapper, steps = set_up(kind, "cuda", graph)
+    requests.arrange(*steps[0])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = requests.run(requests.plan(wrapper))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    requests.check(result)
