@@ -42,6 +42,7 @@ AGAINST_STOCK = "tests/serving/test_flashinfer.py"
 SANITIZED = "tests/bench/test_eager_steps.py"
 BENCHMARKS = (
     "bench/serving/test_speculative_decode.py",
+    "bench/kvcache/test_ragged.py",
     "bench/kvcache/test_plan.py",
     "bench/serving/test_single_decode.py",
     "bench/kvcache/test_verify.py",

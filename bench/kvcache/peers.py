@@ -11,8 +11,8 @@ from bench.rehearsal import sized
 from slotwise.kernels.launch import ceil_div
 
 
-def scratch(device):
-    return torch.zeros(sized(256, 32) << 20, dtype=torch.uint8, device=device)
+def scratch(device, megabytes=256):
+    return torch.zeros(sized(megabytes, 64) << 20, dtype=torch.uint8, device=device)
 
 
 def pinned(count, dtype=torch.int32):

@@ -18,7 +18,10 @@ TOLERANCE = 0.02  # of a token's norm, since a long row's output is small
 
 
 class Rows:
-    """Random K and V on shuffled pages, and queries for each row's last `tokens_per_row`."""
+    """Random K and V on shuffled pages, and queries for each row's last `tokens_per_row`.
+
+    That is one number, or one for each row.
+    """
 
     def __init__(self, lengths, device, head_dim=HEAD_DIM, tokens_per_row=1, layers=1):
         torch.manual_seed(0)
@@ -32,8 +35,9 @@ class Rows:
         self.metadata = FlashInferKvMetadata.from_page_table(
             self.page_table, self.lengths, PAGE_SIZE
         )
-        self.qo_indptr = tokens_per_row * torch.arange(len(lengths) + 1).to(self.lengths)
-        self.q = self.noise(len(lengths) * tokens_per_row, HEADS)
+        self.starts = np.cumsum([0, *np.broadcast_to(tokens_per_row, len(lengths))]).tolist()
+        self.qo_indptr = self.lengths.new_tensor(self.starts)
+        self.q = self.noise(self.starts[-1], HEADS)
         self.pools = [tuple(self.noise(2, len(pages), PAGE_SIZE, KV_HEADS)) for _ in range(layers)]
 
     def noise(self, *shape):
@@ -61,11 +65,11 @@ class Rows:
         return lambda results: all(map(is_right, results.values()))
 
     def _attend(self, row):
-        count, slots = self.tokens_per_row, self.slot_mapping(row)
+        queries, slots = self.q[self.starts[row] : self.starts[row + 1]], self.slot_mapping(row)
         k, v = (pool.flatten(0, 1)[slots] for pool in self.pools[-1])
-        q, k, v = (x.float().transpose(0, 1) for x in (self.q[row * count :][:count], k, v))
-        causal = torch.ones(count, len(slots), dtype=torch.bool, device=self.device)
-        causal = causal.tril(len(slots) - count)
+        q, k, v = (x.float().transpose(0, 1) for x in (queries, k, v))
+        causal = torch.ones(len(queries), len(slots), dtype=torch.bool, device=self.device)
+        causal = causal.tril(len(slots) - len(queries))
         return scaled_dot_product_attention(q, k, v, causal, enable_gqa=True).transpose(0, 1)
 
 

@@ -1,21 +1,31 @@
 """Models through FlashInfer: its own kernels, on a GPU or on the emulator.
 
-In 16 bits near-ties may flip, so tokens are not compared. A stock fp32 pass scores them instead.
+In 16 bits near-ties may flip, so tokens are not compared. A stock fp32 pass reads the same text,
+and its log-probabilities must be ours. Attention is sharp, so that a few wrong keys move them.
 """
+
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 
+from slotwise.kernels.sets import KERNEL_SETS
+from slotwise.kvcache.attention.flashinfer import choice
 from slotwise.serving import Engine, attach
+from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
 from tests.serving.tiny import assert_nothing_leaked, left_padded, random_prompts, tiny_model
 
 pytestmark = pytest.mark.usefixtures("flashinfer")
 
+EXAMPLE = Path(__file__).parents[2] / "docs" / "flashinfer_engine.py"
+# Rounding moves a log-probability by up to 0.03 on the emulator, and FP8 pages by up to 0.16.
+TOLERANCE, FP8_TOLERANCE = 0.08, 0.35
 PROMPTS = random_prompts(1, 15, 250)
 NEW_TOKENS = 12
 # Every token takes both experts, so that rounding cannot change the routing.
 SHAPES = {
-    "llama": {"num_attention_heads": 6, "head_dim": 64},  # XQA builds a module for each group size
+    "llama": {"num_attention_heads": 6, "head_dim": 64},
     "gpt_oss": {
         "num_attention_heads": 6, "head_dim": 64, "sliding_window": 7,
         "num_local_experts": 2, "num_experts_per_tok": 2,
@@ -31,34 +41,86 @@ SHAPES = {
 
 def bf16_model(device, family="llama"):
     sizes = {"hidden_size": 192, "initializer_range": 0.06, "max_position_embeddings": 512}
-    return tiny_model(family, device, **sizes, **SHAPES[family]).bfloat16()
+    model = tiny_model(family, device, **sizes, **SHAPES[family])
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "q_b_proj.weight")):
+            weight.data *= 3
+    return model.bfloat16()
 
 
-def worst_shortfall(outputs, device, family="llama"):
-    """How far the logit of any chosen token lies below the best one."""
-    reference, worst = bf16_model(device, family).float(), 0
+@torch.no_grad()
+def stock_logprobs(outputs, device, family="llama"):
+    """Those of every token at each place of each output, given the text before it."""
+    reference, found = bf16_model(device, family).float(), []
     for prompt, output in zip(PROMPTS, outputs, strict=True):
-        tokens = torch.tensor([prompt + output], device=device)
-        logits = reference(tokens[:, :-1]).logits[0, len(prompt) - 1 :]
-        chosen = logits.gather(-1, tokens[0, len(prompt) :, None])[:, 0]
-        worst = max(worst, (logits.amax(-1) - chosen).max().item())
-    return worst
+        logits = reference(torch.tensor([prompt + output[:-1]], device=device)).logits
+        found.append(logits[0, len(prompt) - 1 :].log_softmax(-1))
+    return torch.stack(found).cpu()
+
+
+def assert_right(outputs, logprobs, device, family="llama", is_fp8=False):
+    """`logprobs` are those of the chosen tokens, if they are known."""
+    stock = stock_logprobs(outputs, device, family)
+    chosen = stock.gather(2, torch.tensor(outputs)[..., None])[..., 0]
+    if logprobs is not None:
+        error = (chosen - torch.as_tensor(logprobs)).abs().max()
+        assert error < (FP8_TOLERANCE if is_fp8 else TOLERANCE), "the log-probabilities differ"
+    assert (stock.amax(2) - chosen).max() < (0.5 if is_fp8 else 0.1), "a token is far from the best"
+
+
+def generate(engine):
+    requests = [engine.submit(prompt, NEW_TOKENS, logprobs=True) for prompt in PROMPTS]
+    while engine.busy:
+        engine.step()
+    assert "torch" not in engine.cache.attention_backends
+    assert_nothing_leaked(engine)
+    return [each.output for each in requests], [each.logprobs for each in requests]
+
+
+@pytest.mark.parametrize(("decode", "kv_dtype"), [("device", None), ("each", None), ("auto", FP8)])
+def test_the_engine(decode, kv_dtype, device):
+    settings = {"decode": decode, "kv_dtype": kv_dtype, "num_pages": 32, "prefill_tokens": 200}
+    assert_right(*generate(Engine(bf16_model(device), **settings)), device, is_fp8=bool(kv_dtype))
+
+
+def drop_all_keys_past_128(write, qo_indptr, csr, schedule):
+    write(qo_indptr, csr, schedule)
+    info = schedule.info
+    schedule.ints(info.kv_tile_indices_offset, info.padded_batch_size).zero_()
+
+
+def drop_each_rows_newest_key(write, qo_indptr, csr, schedule):
+    csr[2].sub_(1)
+    write(qo_indptr, csr, schedule)
+
+
+def read_one_wrong_page_of_16(write, qo_indptr, csr, schedule):
+    csr[1][9:10].copy_(csr[1][10:11])
+    write(qo_indptr, csr, schedule)
 
 
 @pytest.mark.parametrize(
-    ("decode", "kv_dtype"),
+    ("fault", "is_in_prefill"),
     [
-        *((decode, None) for decode in ("device", "each")),
-        ("auto", torch.float8_e4m3fn),
+        (drop_all_keys_past_128, False),
+        (drop_all_keys_past_128, True),
+        (drop_each_rows_newest_key, False),
+        (read_one_wrong_page_of_16, False),
     ],
 )
-def test_the_engine(decode, kv_dtype, device):
-    settings = {"decode": decode, "kv_dtype": kv_dtype, "num_pages": 32, "prefill_tokens": 200}
-    engine = Engine(bf16_model(device), **settings)
-    outputs = engine.generate(PROMPTS, NEW_TOKENS)
-    assert worst_shortfall(outputs, device) < (0.5 if kv_dtype else 0.1)
-    assert "torch" not in engine.cache.attention_backends
-    assert_nothing_leaked(engine)
+def test_planted_faults_fail_the_comparison(device, monkeypatch, fault, is_in_prefill):
+    kernels = KERNEL_SETS["triton"]
+
+    def write(qo_indptr, csr, schedule):
+        if (schedule.info.cta_tile_q > 16) == is_in_prefill:
+            return fault(kernels.write_schedule, qo_indptr, csr, schedule)
+        return kernels.write_schedule(qo_indptr, csr, schedule)
+
+    monkeypatch.setitem(KERNEL_SETS, "triton", kernels._replace(write_schedule=write))
+    monkeypatch.setattr(choice, "failure", lambda *_: None)  # the self-test would find it first
+    results = generate(Engine(bf16_model(device), num_pages=32, prefill_tokens=200))
+    with pytest.raises(AssertionError, match="the log-probabilities differ"):
+        assert_right(*results, device)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
@@ -66,27 +128,42 @@ def test_sinks_and_latents_decode_in_a_replayed_step(family, device):
     model, passes = bf16_model(device, family), []
     engine = Engine(model, num_pages=32, max_batch=4, max_seq_len=512, burst=NEW_TOKENS)
     model.register_forward_hook(lambda *_: passes.append(None))
-    outputs = engine.generate(PROMPTS, NEW_TOKENS)
+    assert_right(*generate(engine), device, family)
     assert len(passes) == 3, "the model's Python ran for the prompts, to warm up and to capture"
-    assert worst_shortfall(outputs, device, family) < 0.1
-    assert "torch" not in engine.cache.attention_backends
-    assert_nothing_leaked(engine)
 
 
 def test_the_engine_with_drafts(device):
     engine = Engine(bf16_model(device), num_pages=32, max_batch=4, burst=2, draft_tokens=3)
-    outputs = engine.generate(PROMPTS, NEW_TOKENS)
-    assert worst_shortfall(outputs, device) < 0.1
+    assert_right(*generate(engine), device)
     assert engine.stats.accepted_draft_tokens
-    assert "torch" not in engine.cache.attention_backends
-    assert_nothing_leaked(engine)
 
 
 def test_an_attached_model(device):
     model = bf16_model(device)
     attach(model)
-    outputs = model.generate(**left_padded(PROMPTS, device), max_new_tokens=NEW_TOKENS)
-    assert worst_shortfall(outputs[:, -NEW_TOKENS:].tolist(), device) < 0.1
+    options = {"max_new_tokens": NEW_TOKENS, "output_logits": True, "return_dict_in_generate": True}
+    result = model.generate(**left_padded(PROMPTS, device), **options)
+    outputs = result.sequences[:, -NEW_TOKENS:]
+    logprobs = torch.stack(result.logits, 1).log_softmax(2).gather(2, outputs[..., None])
+    assert_right(outputs.tolist(), logprobs[..., 0].cpu(), device)
     backends = model._slotwise.pools.latest.attention_backends
     assert "flashinfer-prefill" in backends
     assert "torch" not in backends
+
+
+def test_the_example_engine_replays_one_capture_and_differs_in_one_import(device, tmp_path):
+    def capture(step):
+        return capture_own_graph(device, step)[0]
+
+    engine = runpy.run_path(str(EXAMPLE))["Engine"](bf16_model(device), 2, capture=capture)
+    outputs = engine.generate(PROMPTS, NEW_TOKENS)
+    assert engine.wrapper.planned_on_device
+    assert_right(outputs, None, device)
+
+    source = EXAMPLE.read_text().replace("from slotwise.kvcache.flashinfer ", "from flashinfer ")
+    assert "slotwise" not in source
+    (tmp_path / "stock.py").write_text(source.replace("*self.csr)", '*self.csr, backend="fa2")'))
+    stock = runpy.run_path(str(tmp_path / "stock.py"))["Engine"]
+    eager = stock(bf16_model(device), 2, capture=lambda step: step)
+    assert eager.generate(PROMPTS, NEW_TOKENS) == outputs
+    assert torch.equal(eager.pools[:, 1:], engine.pools[:, 1:])

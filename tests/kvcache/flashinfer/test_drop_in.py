@@ -1,4 +1,4 @@
-"""Whatever works with FlashInfer's wrappers works with ours, and what it refuses, we refuse alike."""
+"""What works with FlashInfer's wrappers works with ours, and what it refuses, we refuse alike."""
 
 import inspect
 import subprocess
@@ -220,7 +220,7 @@ class TestDropIn:
             (DECODE, lambda r, w: w.plan(*r.arrays)),
             (DECODE, lambda r, w: w.plan(*r.arrays, 7, 2, 64, 16, **r.options)),
             (DECODE, lambda r, w: w.run(r.q.half(), r.pool)),
-            (PREFILL, lambda r, w: r.plan(w, [r.arrays[0][:3], r.arrays[1][:3], r.arrays[2], r.arrays[3][:2]])),
+            (PREFILL, lambda r, w: r.plan(w, [each[:-1] for each in r.arrays])),
             (PREFILL, lambda r, w: r.plan(w, [*r.arrays[:2], r.arrays[2].repeat(2), r.arrays[3]])),
             (PREFILL, lambda r, w: r.plan(w, pos_encoding_mode="SIDEWAYS")),
             (PREFILL, lambda r, w: w.run(r.q.repeat(2, 1, 1), r.pool)),

@@ -82,9 +82,9 @@ def compare(kind, case, device, queries_of, **options):
     )
     if graph:
         assert list(wrapper._plan_info) == list(fresh._plan_info)
-    if "window_left" in case["variant"] and not options.get("causal", True):
-        if max(requests.queries) > written["cta_tile_q"]:
-            return False  # FlashInfer's own schedule may lose keys
+    has_two_way_window = "window_left" in case["variant"] and not options.get("causal", True)
+    if has_two_way_window and max(requests.queries) > written["cta_tile_q"]:
+        return False  # FlashInfer's own schedule may lose keys
     assert planned.items() <= written.items()
     assert all(map(torch.equal, result, expected))
     return any(planned["kv_tile_indices"])
