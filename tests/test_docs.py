@@ -12,7 +12,7 @@ import pytest
 from bench import figures
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [
     path
     for part in ("kernels", "kvcache", "rdma", "serving")
