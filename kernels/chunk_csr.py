@@ -28,12 +28,12 @@ def _in_chunk(query, wanted, indptr, last_page_len, tokens_per_row, chunk, PAGE_
 
 
 @triton.jit(
-    do_not_specialize=["tokens_per_row", "chunk"],
+    do_not_specialize=["tokens_per_row", "chunk", "capacity"],
     do_not_specialize_on_alignment=["new_indptr", "new_indices", "new_last_page_len"],
 )
 def _write_chunk_csr(
     new_indptr, new_indices, new_last_page_len, new_qo_indptr,
-    indptr, indices, last_page_len, tokens_per_row, chunk,
+    indptr, indices, last_page_len, tokens_per_row, chunk, capacity,
     PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     query = tl.program_id(0)
@@ -58,6 +58,8 @@ def _write_chunk_csr(
     tl.store(new_indptr, 0, query == 0)
     tl.store(new_indptr + query + 1, target + pages)
     tl.store(new_last_page_len + query, last_page_length(seen, PAGE_SIZE))
+    # A stale step's rows may come from several later steps, and then need not fit.
+    pages = tl.minimum(pages, capacity - target)
     done = tl.zeros((), tl.int32)
     while done < pages:
         index = done + tl.arange(0, BLOCK)
@@ -73,7 +75,7 @@ def write_chunk_csr(
     queries = len(by_query[2])
     launch(
         _write_chunk_csr, (queries,),
-        *by_query, qo_indptr, *csr, queries // len(csr[2]), chunk,
+        *by_query, qo_indptr, *csr, queries // len(csr[2]), chunk, len(by_query[1]),
         PAGE_SIZE=page_size, BLOCK=_BLOCK,
     )  # fmt: skip
 

@@ -142,12 +142,11 @@ class DraftMetadata(FlashInferKvMetadata):
     def arrays(self) -> Csr:
         _, indices, last_page_len = by_request = check_open(self)
         if self._by_draft is None:
-            rows = len(last_page_len)
-            pages = min(rows * ceil_div(self._longest, self.page_size), len(indices))
-            if (listed := self._drafts * max(pages, 1)) > INT32_MAX:
+            rows = len(last_page_len) * self._drafts
+            if (listed := rows * ceil_div(self._longest, self.page_size)) > INT32_MAX:
                 raise ValueError(f"the drafts could list {listed:,} pages, more than int32 counts")
             with torch.inference_mode(False):
-                self._by_draft = empty_csr(rows * self._drafts, listed, indices.device)
+                self._by_draft = empty_csr(rows, listed, indices.device)
         self._kernels.write_chunk_csr(by_request, self.page_size, INT32_MAX, self._by_draft)
         return self._by_draft
 

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 
+from slotwise.kernels.sets import KernelSet
 from slotwise.kernels.slot_table import SlotTable
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch
@@ -49,12 +50,13 @@ def _listed_keys(
     return lengths - table.reach.first_page(lengths - counts, table.page_size) * table.page_size
 
 
-def _for_callers(batch: Batch, stepper: Stepper) -> FlashInferKvMetadata:
+def _for_callers(batch: Batch, table: SlotTable, kernels: KernelSet) -> FlashInferKvMetadata:
     """Attention takes a request's drafts as one row. Callers see a row for each."""
     if batch.is_prefill or batch.max_query_len == 1:
         return batch.metadata
-    longest = batch.max_kv_len or int(batch.lengths_cpu.max())
-    return DraftMetadata(batch.metadata, batch.max_query_len, longest, stepper.kernels)
+    # Later steps overwrite the arrays, so this step's lengths are no bound.
+    longest = min(table.longest, table.most_listed(batch.max_query_len))
+    return DraftMetadata(batch.metadata, batch.max_query_len, longest, kernels)
 
 
 class Step:
@@ -70,7 +72,8 @@ class Step:
         self, stepper: Stepper, pool: Pool, advance: Advance, batches: list[Batch]
     ) -> None:
         arrays = advance.arrays[0]
-        self._metadata = [_for_callers(batch, stepper) for batch in batches]
+        groups = zip(batches, advance.tables, strict=True)
+        self._metadata = [_for_callers(*group, stepper.kernels) for group in groups]
         self.metadata = self._metadata[0]
         self.slots = arrays.slots  # [rows] -1 for padding
         self.active = arrays.active  # [rows] False if idle

@@ -3,7 +3,7 @@ device. Requests have 1 to 4,096 keys, and 32 query and 8 KV heads of size 128. 
 1 to 8 queries; in a mixed step the last has 512 and the others one. FlashInfer's `plan` reads the
 arrays back, so it cannot be captured; it finds the GPU idle. A run is 50 plans, after which
 attention must be right. Attention is then timed as in `test_attention.py`, through both wrappers
-and through `PagedAttention`, whose first layer of four writes the schedule.
+and through `PagedAttention`. Its time has no target, since it holds a plan for every four layers.
 """
 
 import numpy as np
@@ -87,8 +87,14 @@ def test_attention(flashinfer, device, report, step, batch):
     rows = ragged_rows(step, batch, device, layers=sized(4, 2))
     ours, theirs = (planned(each, rows)[1] for each in wrapper_types(flashinfer))
     attention, longest = rows.paged_attention(batch), int(np.diff(rows.starts).max())
-    attention.plan(rows.page_table, rows.lengths, qo_indptr=rows.qo_indptr, max_query_len=longest)
-    measured = compare_attention(rows, {OURS: ours, PAGED: attention.run, PEER: theirs})
-    for side, name in (OURS, "our wrapper"), (PAGED, PAGED):
+    ragged = {"qo_indptr": rows.qo_indptr, "max_query_len": longest}
+
+    def paged(q, pool):
+        if pool is rows.pools[0]:
+            attention.plan(rows.page_table, rows.lengths, **ragged)
+        return attention.run(q, pool)
+
+    measured = compare_attention(rows, {OURS: ours, PAGED: paged, PEER: theirs})
+    for side, name, target in (OURS, "our wrapper", 1.03), (PAGED, PAGED, None):
         work = f"Time to attend to {step}, batch {batch}, through {name}"
-        report(measured.figure(work, "µs", side=side, peer=PEER, at_most=1.03))
+        report(measured.figure(work, "µs", side=side, peer=PEER, at_most=target))

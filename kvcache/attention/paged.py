@@ -55,7 +55,8 @@ class _RaggedStep:
     def __init__(self, planned: Batch, kernels: str) -> None:
         self._planned = self._batch = planned
         self._slot_mapping, self._kernels = planned.qo_indptr[:0], kernels
-        self._first_append, self._first_run = FirstLayer(), FirstLayer()
+        device = planned.qo_indptr.device
+        self._first_append, self._first_run = FirstLayer(device), FirstLayer(device)
 
     def batch(self, tokens: int, pool: torch.Tensor) -> Batch:
         if self._first_run.is_first(tokens, pool):

@@ -91,10 +91,11 @@ class DevicePlanning:
         fields = vars(self)
         before = fields.copy()
         try:
-            fields.update(self._replaced_fields)
+            if not self._use_cuda_graph:  # a graph has fixed its kernel
+                fields.update(self._replaced_fields)
             ours = self._kernel_fields(layer) if layer else {}
             self._replaced_fields = {name: fields[name] for name in ours if name in fields}
-            fields.update(ours)
+            fields.update({name: ours[name] for name in self._replaced_fields})
             upstream()
             if layer:
                 self._layer, self._multiprocessors = layer, count_multiprocessors(self.device)
@@ -195,7 +196,7 @@ class RaggedDevicePlanning(DevicePlanning):
         return self._captured_unbounded <= {self._capacity}
 
     def _plan_on_device(self) -> None:
-        self._first_layer, self._written_for = FirstLayer(), -1
+        self._first_layer, self._written_for = FirstLayer(self.device), -1
         self._plan_info = self._own_plan_info
         if self._use_cuda_graph:
             self._write(self._capacity)

@@ -227,7 +227,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Fa2Planning, RaggedDevicePlanning, _P
             self._qo_indptr_last = len(q)  # FlashInfer compares the two
         result = super().run(q, paged_kv_cache, *args, **self._safe_pdl(kwargs))
 
-        out, lse = result if isinstance(result, tuple) else (result, None)
+        out, lse = result if isinstance(result, tuple) else (result, kwargs.get("lse"))
         # An output that FlashInfer makes starts as zeros.
         if on_device and (lse is not None or kwargs.get("out") is not None):
             by_token = lse.T if lse is not None and kwargs.get("lse_layout") == "HN" else lse

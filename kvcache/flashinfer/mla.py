@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from slotwise.kernels.append import FP8
-from slotwise.kernels.work_list import WorkList, write_work_list
+from slotwise.kernels.work_list import BLOCK_HEADS, WorkList, write_work_list
 from slotwise.kvcache.attention.flashinfer import mla
 from slotwise.kvcache.attention.flashinfer.base import Resources, load_flashinfer
 from slotwise.kvcache.attention.flashinfer.private import (
@@ -53,7 +53,7 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanning, _Mla):
     _PLANNED: ClassVar = {
         "metadata", "num_heads", "head_dim_ckv", "head_dim_kpe", "page_size", "causal", "sm_scale",
         "q_data_type", "kv_data_type", "output_dtype", "query_layout", "kv_cache_layout",
-        "lse_mode", "scale_mode",
+        "lse_mode", "scale_mode", "enable_pdl",
     }  # fmt: skip
 
     @functools.wraps(_Mla.__init__)  # type: ignore[misc]
@@ -102,6 +102,7 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanning, _Mla):
             and (kv_dtype == dtype or is_fp8)
             and options["output_dtype"] in (None, dtype)
             and options["scale_mode"] in ("default", "kv-per-tensor")
+            and not options.get("enable_pdl")
         )
         spec = LayerSpec(1, latent + rotary, v_head_dim=latent, latent=True)
         layer = Layer(spec, heads, page_size, dtype, kv_dtype, "NHD", bool(options["causal"]))
@@ -120,15 +121,30 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanning, _Mla):
         return options | {"metadata": None} | dict(zip(self._ARRAYS, arrays, strict=True))
 
     def _note_plan(self, options: Options) -> None:
-        if self._use_cuda_graph and options != self._options:  # a graph has fixed its clusters
+        if self._use_cuda_graph and not self._capacity:  # a graph has fixed its clusters
             self._capacity = int(self._qo_indptr_buf[-1])
+
+    def _fits(self) -> bool:
+        if self._captured_unbounded:  # with FlashInfer's clusters, which may not hold a whole query
+            heads, rows = self._layer.num_qo_heads, len(self._kv_len_arr_buf)
+            if self._capacity * heads // rows <= BLOCK_HEADS < heads:
+                return False
+        return super()._fits()
+
+    def _keep(self, arrays: Arrays) -> None:
+        if not self._use_cuda_graph:  # FlashInfer lets callers reuse these three after `plan`
+            qo_indptr, kv_indptr, indices, lengths = arrays
+            copies = torch.cat([qo_indptr, kv_indptr, lengths]).split(len(qo_indptr))
+            arrays = *copies[:2], indices, copies[2]
+        super()._keep(arrays)
 
     def _write(self, num_tokens: int) -> None:
         layer, backend, rows = self._layer, self._planned_backend, len(self._kv_len_arr_buf)
         usual_tokens = self._capacity if self._use_cuda_graph else num_tokens
-        cluster_size = mla_cluster_size(layer.num_qo_heads, rows, usual_tokens)
-        sizes = rows, num_tokens, cluster_size, self._multiprocessors
-        info, size = mla_plan_info(layer, *sizes, MLA_WORK_ITEMS)
+        clusters = mla_cluster_size(layer.num_qo_heads, rows, usual_tokens), self._multiprocessors
+        info, size = mla_plan_info(layer, rows, usual_tokens, *clusters, MLA_WORK_ITEMS)
+        if num_tokens != usual_tokens:  # a graph of the capacity must still find its own list
+            info, size = mla_plan_info(layer, rows, num_tokens, *clusters, start=size)
         workspace = backend._int_workspace_buffer.view(torch.uint8)
         if size > len(workspace):
             raise ValueError(f"the MLA work list of {num_tokens:,} queries needs {size:,} bytes")

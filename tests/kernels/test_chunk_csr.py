@@ -34,3 +34,11 @@ def test_each_query_lists_its_own_chunk(
     wanted = host_csr(np.array([keys for _, keys in expected]), page_size)
     assert [cut[0].tolist(), cut[2].tolist()] == [array.tolist() for array in wanted]
     assert cut[1].tolist() == [page for pages, _ in expected for page in pages]
+
+
+def test_pages_that_do_not_fit_are_left_out(run, device, guards):
+    indptr, last_page_len = host_csr(np.array([12]), page_size=4)
+    csr = tuple(array.int().to(device) for array in (indptr, torch.arange(3), last_page_len))
+    cut = [guards.around(torch.zeros(size, dtype=torch.int32, device=device)) for size in (4, 4, 3)]
+    run.write_chunk_csr(csr, 4, 2**31 - 1, tuple(cut))
+    assert cut[1].tolist() == [0, 1, 2, 0]

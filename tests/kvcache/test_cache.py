@@ -168,6 +168,15 @@ def test_a_step_that_fails_to_launch_misleads_no_later_fork(cache, monkeypatch, 
     assert_pages_accounted(cache)
 
 
+def test_a_stale_steps_drafts_follow_later_steps_onto_new_pages(cache):
+    fill(cache, {1: 1})
+    stale = cache.decode_step(3).metadata
+    assert stale.lengths().tolist() == [2, 3, 4]
+    fill(cache, {1: 40})
+    assert stale == cache.decode_step(3).metadata
+    assert stale.lengths().tolist() == [45, 46, 47]
+
+
 def test_a_finished_request_keeps_its_slot_but_takes_no_step(cache):
     fill(cache, {1: 3, 2: 3})
     cache.stop_when(1, length=4)

@@ -168,12 +168,13 @@ def mla_plan_info(
     cluster_size: int,
     multiprocessors: int,
     least_capacity: int = 0,
+    start: int = 0,
 ) -> tuple[MlaPlanInfo, int]:
-    """A layout, with its bytes in the int workspace. With `MLA_WORK_ITEMS`, it is FlashInfer's."""
+    """A layout, with its end in the int workspace. With `MLA_WORK_ITEMS`, it is FlashInfer's."""
     clusters, tile_queries = multiprocessors // cluster_size, cluster_size * BLOCK_HEADS
     tiles = most_tiles(batch_size, num_tokens, tile_queries // layer.num_qo_heads)
     items, merges = 4 * max(tiles + clusters, least_capacity), 4 * multiprocessors
-    *offsets, end = _offsets(*[items] * 3, *[merges] * 5, *[items] * 6)
+    _, *offsets, end = _offsets(start, *[items] * 3, *[merges] * 5, *[items] * 6)
     sums = 2 * clusters * cluster_size * BLOCK_HEADS * layer.spec.v_dim * 2
     return MlaPlanInfo._make([cluster_size, clusters, *offsets, 0, sums]), end
 

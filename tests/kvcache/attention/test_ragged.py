@@ -1,5 +1,7 @@
 """`PagedAttention` with a `qo_indptr` that only the device knows, against fp64."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -126,6 +128,17 @@ class Scenes:
             replay()
             engine.check(out, steps.inputs, counts)
 
+    def test_graphs_of_two_models_may_follow_one_plan(self, device):
+        first, second = (Steps(Engine(device, DRAFTS[0][0]), 12, 5) for _ in range(2))
+        second.engine.attention = first.engine.attention
+        first()
+        graphs = [self.capture(device, steps.layer) for steps in (first, second)]
+        replay, out = graphs[1]
+        second.arrange(*DRAFTS[1])
+        second.plan()
+        replay()
+        second.engine.check(out, second.inputs, DRAFTS[1][1])
+
     def test_a_graph_may_hold_the_plan_alone(self, device):
         steps = Steps(Engine(device, DRAFTS[0][0]), 12, 5)
         steps()
@@ -183,18 +196,20 @@ class TestOnFlashInfer(Scenes):
         assert engine.attention.backends == ["flashinfer-unsplit"]
 
     @pytest.mark.skipif(HAS_GPU, reason="the emulator counts launches")
-    def test_only_the_first_layer_writes_the_schedule(self, device):
+    @pytest.mark.parametrize("mode", [contextlib.nullcontext, pretend_capture])
+    def test_only_the_first_layer_writes_the_schedule(self, device, mode):
         steps = Steps(Engine(device, DRAFTS[0][0]), 12, 5)
         steps()
         (q, k, v), attention = steps.inputs, steps.engine.attention
         pools = [torch.zeros(160, 2, 16, 2, 64).bfloat16() for _ in range(3)]
         counts = [launches()]
-        with Traffic() as traffic:
-            steps.plan()
-        for pool in pools:
-            counts.append(launches())
-            attention.append(k, v, pool)
-            attention.run(q, pool)
+        with mode():
+            with Traffic() as traffic:
+                steps.plan()
+            for pool in pools:
+                counts.append(launches())
+                attention.append(k, v, pool)
+                attention.run(q, pool)
         assert torch.tensor([*counts, launches()]).diff().tolist() == [1, 2 + 3, 3, 3]
         assert traffic.counts.keys() <= {"ops"}
         assert all(op.is_view for op in traffic.ops)

@@ -81,6 +81,16 @@ class TestDropIn:
         assert not wrapper.planned_on_device
         requests.check(result)
 
+    def test_so_does_an_mla_graph_whose_clusters_hold_no_whole_query(self, device):
+        requests = Requests(MLA, device, 3, 1, heads=128).arrange([1, 0, 0], [9, 9, 9])
+        wrapper = requests.plan(requests.wrapper(), on_host(requests))
+        requests.run(wrapper)
+        replay, result = capture_own_graph(device, lambda: requests.run(wrapper))
+        requests.arrange([0, 1, 0], [9, 300, 9]).plan(wrapper)
+        replay()
+        assert not wrapper.planned_on_device
+        requests.check(result)
+
     @pytest.mark.rare
     @both_modes
     def test_a_custom_mask_goes_to_flashinfers_planner(self, device, graph):
@@ -129,7 +139,7 @@ class TestDropIn:
         wrapper = requests.wrapper(graph=graph, **constructed)
         fields = "_backend", "_requested_backend", "_use_tensor_cores", "_backend_type"
         before = [getattr(wrapper, name, None) for name in fields]
-        if not constructed:
+        if not constructed and not graph:
             requests.plan(wrapper)
         with host_plans(kind) as plans:
             plans.side_effect = lambda wrapper, *_, **__: setattr(wrapper, "_plan_info", [])
@@ -137,6 +147,41 @@ class TestDropIn:
         assert (wrapper.planned_on_device, plans.call_count) == (False, 1)
         assert planned.items() <= plans.call_args.kwargs.items()
         assert [getattr(wrapper, name, None) for name in fields] == before
+
+    @pytest.mark.parametrize(
+        ("kind", "planned"),
+        [
+            (DECODE, {"pos_encoding_mode": "ALIBI"}),
+            (PREFILL, {"pos_encoding_mode": "ALIBI"}),
+            (MLA, {"use_profiler": True}),
+        ],
+    )
+    def test_in_graph_mode_a_host_plan_keeps_the_first_plans_kernel(self, device, kind, planned):
+        requests = three_requests(kind, device)
+        wrapper = requests.plan(requests.wrapper())
+        with host_plans(kind) as plans:
+            plans.side_effect = None
+            requests.plan(wrapper, **planned)
+        assert plans.call_count == 1
+        assert wrapper._backend == getattr(wrapper, "_requested_backend", "fa2") == "fa2"
+        assert kind != DECODE or wrapper.use_tensor_cores
+
+    def test_mla_takes_its_default_pdl_spelled_out(self, device):
+        if "enable_pdl" not in inspect.signature(theirs(MLA).plan).parameters:
+            pytest.skip("this release has no such option")
+        requests = three_requests(MLA, device, enable_pdl=False)
+        wrapper = requests.plan(requests.wrapper())
+        assert wrapper.planned_on_device
+        requests.check(requests.run(wrapper))
+
+    @pytest.mark.parametrize("whose", [theirs, ours])
+    def test_mla_lets_its_arrays_be_reused_after_the_plan(self, device, whose):
+        requests = three_requests(MLA, device)
+        arrays = [array.clone() for array in requests.arrays]
+        wrapper = requests.plan(requests.wrapper(whose, graph=False), arrays)
+        for array in *arrays[:2], arrays[3]:
+            array.zero_()
+        requests.check(requests.run(wrapper))
 
     @every_kind
     @both_modes

@@ -97,6 +97,13 @@ def test_a_callers_output_keeps_no_stale_rows(device):
     replay_and_check(requests, *capture_own_graph(device, step), steps, **scales)
 
 
+def test_a_callers_log_sum_exp_keeps_none_even_if_it_is_not_returned(device):
+    requests, wrapper, steps = set_up(PREFILL, device)
+    lse = torch.full(requests.q.shape[:2], torch.nan, device=device)
+    requests.arrange(*steps[0]).plan(wrapper)
+    requests.check((requests.run(wrapper, lse=lse, return_lse=False), lse))
+
+
 @ragged_kinds
 @pytest.mark.parametrize("graph", [True, False])
 @pytest.mark.parametrize(("tokens", "served"), [(TOKENS, [9, 11, 0, 0]), (10, [9, 0, 0, 0])])
@@ -120,6 +127,33 @@ def test_graphs_of_several_sizes_share_a_wrapper(device, kind):
         requests.check(result, served)
 
 
+@ragged_kinds
+def test_smaller_graphs_of_two_pools_are_each_whole(device, kind):
+    requests, wrapper, _ = set_up(kind, device)
+    pools = requests.pool.clone(), requests.pool
+    graphs = [
+        capture_own_graph(device, lambda: requests.run(wrapper, 8)) for requests.pool in pools
+    ]
+    steps = [([2, 1, 3, 2], [300, 9, 20, 5])]
+    replay_and_check(requests, *graphs[1], steps, before=lambda: requests.plan(wrapper))
+
+
+@pytest.mark.parametrize("queries", [[1, 1, 0, 0], [9, 9, 9, 9]])
+@pytest.mark.parametrize("changes", [{}, {"causal": False}])
+def test_an_mla_graph_outlives_eager_steps_of_other_sizes(device, queries, changes):
+    requests, wrapper, steps = set_up(MLA, device)
+    replay, result = capture_own_graph(device, lambda: requests.run(wrapper))
+    other = Requests(MLA, device, 4, sum(queries)).arrange(queries, [9] * 4)
+    other.check(other.run(other.plan(wrapper, **changes)), **changes)
+
+    def plan_and_run_another_size():
+        requests.plan(wrapper)
+        other.pool = requests.pool
+        other.run(wrapper)
+
+    replay_and_check(requests, replay, result, steps, before=plan_and_run_another_size)
+
+
 def test_a_promise_of_equal_counts_sizes_the_tile_and_admits_fewer(device):
     if "uniform_q_len" not in inspect.signature(theirs(PREFILL).plan).parameters:
         pytest.skip("this release has no such option")
@@ -131,13 +165,14 @@ def test_a_promise_of_equal_counts_sizes_the_tile_and_admits_fewer(device):
 
 @every_kind
 @pytest.mark.parametrize("graph", [True, False])
-def test_a_later_plan_reads_back_uploads_and_allocates_nothing(device, kind, graph):
+def test_a_later_plan_reads_back_and_uploads_nothing_and_only_copies(device, kind, graph):
     requests, wrapper, steps = set_up(kind, device, graph)
     requests.arrange(*steps[0])
     with Traffic() as traffic:
         requests.plan(wrapper)
     assert traffic.counts.keys() <= {"ops"}
-    assert all(op.is_view or op is torch.ops.aten.copy_.default for op in traffic.ops)
+    copy = torch.ops.aten.cat if kind == MLA and not graph else torch.ops.aten.copy_
+    assert all(op.is_view or op is copy.default for op in traffic.ops)
     with Traffic() as traffic:
         result = requests.run(wrapper)
     assert traffic.counts.keys() <= {"ops"}
