@@ -134,8 +134,10 @@ def test_smaller_graphs_of_two_pools_are_each_whole(device, kind):
     graphs = [
         capture_own_graph(device, lambda: requests.run(wrapper, 8)) for requests.pool in pools
     ]
-    steps = [([2, 1, 3, 2], [300, 9, 20, 5])]
-    replay_and_check(requests, *graphs[1], steps, before=lambda: requests.plan(wrapper))
+    replay, result = graphs[1]
+    requests.arrange([2, 1, 3, 9], [300, 9, 20, 50]).plan(wrapper)
+    replay()
+    requests.check(result, [2, 1, 3, 0])
 
 
 @pytest.mark.parametrize("queries", [[1, 1, 0, 0], [9, 9, 9, 9]])
