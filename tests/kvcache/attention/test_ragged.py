@@ -128,17 +128,6 @@ class Scenes:
             replay()
             engine.check(out, steps.inputs, counts)
 
-    def test_graphs_of_two_models_may_follow_one_plan(self, device):
-        first, second = (Steps(Engine(device, DRAFTS[0][0]), 12, 5) for _ in range(2))
-        second.engine.attention = first.engine.attention
-        first()
-        graphs = [self.capture(device, steps.layer) for steps in (first, second)]
-        replay, out = graphs[1]
-        second.arrange(*DRAFTS[1])
-        second.plan()
-        replay()
-        second.engine.check(out, second.inputs, DRAFTS[1][1])
-
     def test_a_graph_may_hold_the_plan_alone(self, device):
         steps = Steps(Engine(device, DRAFTS[0][0]), 12, 5)
         steps()
@@ -189,6 +178,17 @@ class TestOnFlashInfer(Scenes):
         short, long = self.schedules(engine)
         assert (short.info.cta_tile_q, long.info.cta_tile_q) == (16, 128)
         assert short.ints(short.info.kv_chunk_size_ptr_offset, 1) < 320
+
+    def test_graphs_of_two_models_may_follow_one_plan(self, device):
+        first, second = (Steps(Engine(device, DRAFTS[0][0]), 12, 5) for _ in range(2))
+        second.engine.attention = first.engine.attention
+        first()
+        graphs = [self.capture(device, steps.layer) for steps in (first, second)]
+        replay, out = graphs[1]
+        second.arrange(*DRAFTS[1])
+        second.plan()
+        replay()
+        second.engine.check(out, second.inputs, DRAFTS[1][1])
 
     def test_each_leaves_a_graph_unsplit(self, device):
         engine = Engine(device, MIXED[0][0], decode="each")
