@@ -163,7 +163,11 @@ class TestDropIn:
             plans.side_effect = None
             requests.plan(wrapper, **planned)
         assert plans.call_count == 1
-        assert wrapper._backend == getattr(wrapper, "_requested_backend", "fa2") == "fa2"
+        assert wrapper._backend == "fa2"
+        # Some releases choose again at each plan, by this field.
+        chooser = "_backend_type" if kind == MLA else "_requested_backend"
+        named = requests.wrapper(theirs, backend="fa2")
+        assert getattr(wrapper, chooser, None) == getattr(named, chooser, None)
         assert kind != DECODE or wrapper.use_tensor_cores
 
     def test_mla_takes_its_default_pdl_spelled_out(self, device):
