@@ -57,13 +57,18 @@ def main() -> None:
     except MemoryError as error:
         _fail(f"out of memory. {error}")
     except RuntimeError as error:
-        from torch import OutOfMemoryError
-
-        from slotwise.kvcache import KvCacheError
-
-        if not isinstance(error, KvCacheError | OutOfMemoryError):
+        # Without torch, it is the standard library's, as for a path that starts "~typo".
+        if sys.modules.get("torch") and not _is_cache_or_memory_error(error):
             raise
         _fail(str(error))
+
+
+def _is_cache_or_memory_error(error: RuntimeError) -> bool:
+    from torch import OutOfMemoryError
+
+    from slotwise.kvcache import KvCacheError
+
+    return isinstance(error, KvCacheError | OutOfMemoryError)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -37,3 +37,11 @@ def test_a_missing_library_gets_one_line(slotwise, monkeypatch):
     run = slotwise("generate")
     (line,) = run.err.splitlines()
     assert ("needs torch" in line, run.status) == (True, 1)
+
+
+@pytest.mark.parametrize("command", ["verify", "serve-experts", "serve-weights"])
+def test_without_torch_an_error_still_gets_its_own_line(slotwise, monkeypatch, command):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    run = slotwise(command, "~no-such-user/store")
+    (line,) = run.err.splitlines()
+    assert ("home directory" in line, run.status) == (True, 1)
