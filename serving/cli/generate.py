@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from slotwise.serving.cli.prompts import gather_prompts, gather_stops
+from slotwise.serving.cli.prompts import Prompt, gather_prompts, gather_stops
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +24,8 @@ _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 def generate(
     prompts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...")] = None,
     prompt_file: Annotated[
-        list[Path] | None, Option(help="A file that holds a prompt; - is standard input.")
+        list[Path] | None,
+        Option(help="A file that holds a prompt, or a .jsonl file of many; - is standard input."),
     ] = None,
     lines: Annotated[
         bool, Option("--lines", help="Each line of a file or a pipe is a prompt.")
@@ -78,7 +79,7 @@ def generate(
     if logprobs and not as_json:
         raise ValueError("--logprobs are printed only with --json")
     stops = gather_stops(stop or [])
-    texts = gather_prompts(prompts or [], prompt_file or [], lines)
+    given = gather_prompts(prompts or [], prompt_file or [], lines)
     import torch
 
     place = _choose_device(device)
@@ -90,7 +91,7 @@ def generate(
 
     from slotwise.serving.cli.detokenize import Answer, Detokenizer
     from slotwise.serving.cli.jobs import Job, Jobs
-    from slotwise.serving.cli.output import print_json, print_summary, print_text
+    from slotwise.serving.cli.output import print_answers
     from slotwise.serving.cli.unpaged import UnpagedEngine
     from slotwise.serving.engine.arguments import checked_sampling
     from slotwise.serving.engine.engine import Engine
@@ -109,11 +110,11 @@ def generate(
     config, tokenizer = _open(model)
     raw = raw or not tokenizer.chat_template
     jobs = []
-    for text in texts:
-        token_ids = _encode(tokenizer, text, raw)
+    for prompt in given:
+        token_ids = _encode(tokenizer, prompt, raw)
         # A turn of a chat starts afresh, and raw text joins its prompt.
         answer = Answer(Detokenizer(tokenizer, token_ids if raw else []), stops)
-        jobs.append(Job(text, token_ids, answer))
+        jobs.append(Job(prompt, token_ids, answer))
 
     try:
         loaded: Any = load_model(
@@ -147,11 +148,10 @@ def generate(
         for index, job in enumerate(jobs):
             own_seed = None if seed is None else seed + index
             job.submit(engine, max_new_tokens, seed=own_seed, logprobs=logprobs, **sampling)
-        stats = (print_json if as_json else print_text)(Jobs(engine, jobs, bool(stops)))
+        print_answers(Jobs(engine, jobs, bool(stops)), as_json)
     finally:
         if experts:
             loaded.streamed_experts.close()
-    print_summary(stats, jobs)
     if any(job.error for job in jobs):
         raise typer.Exit(1)
 
@@ -216,12 +216,23 @@ def _open(name: str) -> "tuple[PreTrainedConfig, PreTrainedTokenizerBase]":
     return config, tokenizer
 
 
-def _encode(tokenizer: "PreTrainedTokenizerBase", text: str, raw: bool) -> list[int]:
-    text.encode()  # names bytes that are not UTF-8, which the tokenizer would not
-    if raw:
-        return tokenizer(text).input_ids
-    chat = [{"role": "user", "content": text}]
-    encoded: Any = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: Prompt, raw: bool) -> list[int]:
+    from jinja2 import TemplateError
+
+    if raw and prompt.messages:
+        cause = "--raw skips it" if tokenizer.chat_template else "this model has none"
+        raise ValueError(f'{prompt.source}: "messages" need a chat template, and {cause}')
+    chat = prompt.messages or [{"role": "user", "content": prompt.text}]
+    try:
+        for message in chat:
+            message["content"].encode()  # names what is not UTF-8, which the tokenizer would not
+        encoded: Any = (
+            tokenizer(prompt.text)
+            if raw
+            else tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+        )
+    except (TemplateError, UnicodeError) as error:
+        raise ValueError(f"{prompt.source}: {error}") from None
     return encoded.input_ids
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -15,36 +16,65 @@ from slotwise.serving.engine.engine import Engine
 _SECONDS_BETWEEN_LOG_LINES = 10
 
 
-def print_text(jobs: Jobs) -> dict:
+def print_answers(jobs: Jobs, as_json: bool) -> None:
+    """Whatever ends the run, a signal or a fault, the finished answers are printed."""
+    with jobs.signals:
+        try:
+            stats = (_print_json if as_json else _print_text)(jobs)
+        finally:
+            _print_failures(jobs.all)
+        _print_summary(stats)
+
+
+def _print_text(jobs: Jobs) -> dict:
     """Streams the answers in order. Later ones are computed while the first are printed."""
     start = time.perf_counter()
-    for job in jobs.all:
-        if job.request is None:
-            continue
-        _run_until(partial(_has_answered, job), jobs)
-        if len(jobs.all) > 1:
-            print(f"> {job.prompt}")
-        printed = 0
+    unprinted = deque(job for job in jobs.all if job.request)
+    try:
+        while unprinted:
+            _run_until(partial(_has_answered, unprinted[0]), jobs)
+            _stream(unprinted.popleft(), jobs)
+    finally:
+        for job in unprinted:
+            job.read()  # it may have met a stop string in the step that was cut short
+            if job.done:
+                _stream(job, jobs)
+    return _stats(jobs.engine, time.perf_counter() - start, is_complete=True)
+
+
+def _stream(job: Job, jobs: Jobs) -> None:
+    if len(jobs.all) > 1:
+        print(f"> {job.prompt.text}")
+    printed = 0
+    try:
         while not job.done:
             print(job.read().text[printed:], end="", flush=True)
             printed = len(job.answer.text)
             jobs.step()
-        print(job.read().text[printed:], flush=True)
-    return _stats(jobs.engine, time.perf_counter() - start)
+    finally:
+        print(job.read(is_last=True).text[printed:], flush=True)
 
 
-def print_json(jobs: Jobs) -> dict:
-    start = time.perf_counter()
-    _run_until(lambda: not jobs.engine.busy, jobs)
-    stats = _stats(jobs.engine, time.perf_counter() - start)
-    print(json.dumps({"outputs": list(map(_as_json, jobs.all)), "stats": stats}))
+def _print_json(jobs: Jobs) -> dict:
+    start, is_complete = time.perf_counter(), False
+    try:
+        _run_until(lambda: not jobs.engine.busy, jobs)
+        is_complete = True
+    finally:
+        stats = _stats(jobs.engine, time.perf_counter() - start, is_complete)
+        print(json.dumps({"outputs": list(map(_as_json, jobs.all)), "stats": stats}), flush=True)
     return stats
 
 
-def print_summary(stats: dict, jobs: Sequence[Job]) -> None:
+def _print_failures(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if job.request and job.error:
-            print(f"slotwise: {job.prompt[:40]!r} failed: {job.error}", file=sys.stderr)
+            print(f"slotwise: {job.prompt.text[:40]!r} failed: {job.error}", file=sys.stderr)
+    if unfinished := sum(not job.done for job in jobs):
+        print(f"slotwise: ended with {unfinished} of {len(jobs)} unfinished", file=sys.stderr)
+
+
+def _print_summary(stats: dict) -> None:
     if not stats["generated_tokens"]:
         return
     parts = [
@@ -68,9 +98,12 @@ def print_summary(stats: dict, jobs: Sequence[Job]) -> None:
 
 
 def _as_json(job: Job) -> dict:
-    answer, request = job.read(), job.request
+    answer, request = job.read(is_last=True), job.request
     token_ids = request.output[: answer.num_tokens] if request else []
-    output: dict = {"prompt": job.prompt, "text": answer.text, "token_ids": token_ids}
+    output: dict = {"prompt": job.prompt.text, "text": answer.text, "token_ids": token_ids}
+    output["finish_reason"] = job.finish_reason
+    if job.prompt.messages:
+        output["messages"] = job.prompt.messages
     if request and request.logprobs is not None:
         output["logprobs"] = request.logprobs[: answer.num_tokens]
     return output | {"error": job.error} if job.error else output
@@ -111,7 +144,8 @@ def _progress(jobs: Jobs) -> str:
     )
 
 
-def _stats(engine: AnyEngine, seconds: float) -> dict:
+def _stats(engine: AnyEngine, seconds: float, is_complete: bool) -> dict:
+    """Only a complete run asks the device, which a fault may have left unable to answer."""
     stats = asdict(engine.stats)
     stats |= {"seconds": seconds, "tokens_per_second": engine.stats.generated_tokens / seconds}
     if not isinstance(engine, Engine):
@@ -122,11 +156,12 @@ def _stats(engine: AnyEngine, seconds: float) -> dict:
             "free_pages": 0,
         }
         return stats | {"device": str(engine.device)} | unpaged
-    engine.clear_prefixes()
+    if is_complete:
+        engine.clear_prefixes()
     return stats | {
         "device": str(engine.cache.device),
         "kernels": engine.cache.kernels,
         "attention": list(engine.cache.attention_backends),
         "num_pages": engine.cache.num_pages,
-        "free_pages": engine.cache.free_pages,
+        "free_pages": engine.cache.free_pages if is_complete else None,
     }

@@ -57,3 +57,21 @@ def test_a_character_that_is_cut_short_is_shown(tokenizer):
 )
 def test_text_is_held_back_while_it_may_become_a_stop_string(tokenizer, stops, pieces):
     assert text_pieces(tokenizer, [1], [2, 6, 4, 7, 8, 9, 2], stops) == pieces
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "num_tokens"),
+    [
+        (["<s>"], ":", 2),
+        (["<s> return"], ":", 3),
+        (["1<s>"], ": return", 5),
+        (["<s>:"], ": return1", 6),
+        (["<s>!"], ": return1: f", 7),
+        (["s>", "<"], ": return1: f", 7),
+        (["1:", "<s>!"], ": return", 6),
+    ],
+)
+def test_a_special_token_is_seen_only_by_a_stop_that_names_it(tokenizer, stops, text, num_tokens):
+    answer = Answer(Detokenizer(tokenizer, [1]), stops)
+    answer.follow([2, 0, 6, 7, 0, 2, 1], is_whole=True)
+    assert (answer.text, answer.num_tokens) == (text, num_tokens)

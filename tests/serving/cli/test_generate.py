@@ -13,19 +13,6 @@ from slotwise.serving.cli.prompts import gather_stops
 from tests.serving.cli.words import save_tokenizer, text_of
 from tests.serving.tiny import VOCABULARY, alone, random_prompts, tiny_model
 
-EOS = list(range(60, 66))
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """A tiny model in a folder, whose tokenizer reads "w5" as token 5."""
-    folder = tmp_path_factory.mktemp("a [bold] model")
-    template = "w1 {{ messages[0].content }}{% if add_generation_prompt %} w2{% endif %}"
-    save_tokenizer(folder, VOCABULARY, chat_template=template)
-    model = tiny_model(eos_token_id=EOS)
-    model.save_pretrained(folder)
-    return SimpleNamespace(model=model, options=["--model", str(folder), "--dtype", "float32"])
-
 
 def test_a_hundred_prompts_through_a_pool_too_small_for_them(slotwise, saved):
     (stem,) = random_prompts(9, seed=5)
@@ -35,11 +22,14 @@ def test_a_hundred_prompts_through_a_pool_too_small_for_them(slotwise, saved):
     run = slotwise("generate", *map(text_of, prompts), *saved.options, *sizes, "--raw", "--json")
     result = json.loads(run.out)
     expected = [alone(saved.model, prompt, 10) for prompt in prompts]
+    reasons = [output.pop("finish_reason") for output in result["outputs"]]
     assert result["outputs"] == [
         {"prompt": text_of(prompt), "text": " " + text_of(tokens), "token_ids": tokens}
         for prompt, tokens in zip(prompts, expected, strict=True)
     ]
-    assert any(tokens[-1] in EOS for tokens in expected)
+    eos = saved.model.config.eos_token_id
+    assert reasons == ["stop" if tokens[-1] in eos else "length" for tokens in expected]
+    assert set(reasons) == {"stop", "length"}
     stats = result["stats"]
     assert stats["free_pages"] == 24
     assert min(stats["preemptions"], stats["prefix_hit_tokens"], stats["tokens_per_second"]) > 0
@@ -61,31 +51,6 @@ def test_prompts_are_printed_as_typed(slotwise, saved):
 def test_raw_text_joins_its_prompt(slotwise, saved):
     run = slotwise("generate", "w9 w8", *saved.options, "--max-new-tokens", 3, "--raw")
     assert "w9 w8" + run.out == text_of([9, 8, *alone(saved.model, [9, 8], 3)]) + "\n"
-
-
-@pytest.mark.parametrize(
-    ("data", "options", "prompts"),
-    [
-        (b"w3\n  w4\n\n", [], ["w3\n  w4\n"]),
-        (b"\xef\xbb\xbfw3\r\nw4 \xc3\xa9\r\n", [], ["w3\nw4 é"]),
-        (b"\xef\xbb\xbfw3\r\n \r\nw4", ["--lines"], ["w3", "w4"]),
-    ],
-)
-def test_prompts_from_a_pipe_or_a_file(slotwise, saved, tmp_path, data, options, prompts):
-    def served(*arguments):
-        common = *saved.options, *options, "--max-new-tokens", 1, "--json"
-        run = slotwise("generate", *arguments, *common, stdin=data)
-        return [output["prompt"] for output in json.loads(run.out)["outputs"]]
-
-    (path := tmp_path / "a prompt.txt").write_bytes(data)
-    assert served() == served("--prompt-file", path) == prompts
-    assert served("w5", "--prompt-file", "-") == ["w5", *prompts]
-    assert served("w5") == ["w5"]
-
-
-def test_a_pipe_that_is_not_utf8_is_refused(slotwise, saved):
-    run = slotwise("generate", *saved.options, stdin="w3".encode("utf-16"))
-    assert ("standard input is not UTF-8" in run.err, run.status) == (True, 1)
 
 
 @pytest.mark.parametrize("form", [[], ["--json"]])
@@ -120,7 +85,19 @@ def test_stop_strings_end_each_answer_and_its_request(slotwise, saved, drafts):
         (each["text"], each["token_ids"], len(each["logprobs"])) for each in result["outputs"]
     ]
     assert outputs == [(texts[0], first[:2], 2), (texts[1], second[:3], 3)]
+    assert [each["finish_reason"] for each in result["outputs"]] == ["stop", "stop"]
     assert result["stats"]["generated_tokens"] == 2 + 3
+
+
+def test_a_special_token_that_is_not_eos_stops_an_answer(slotwise, saved, tmp_path):
+    tokens = alone(saved.model, [3], 3)
+    special = text_of(tokens[2:])
+    save_tokenizer(tmp_path, VOCABULARY, extra_special_tokens=[special])
+    saved.model.save_pretrained(tmp_path)
+    run = slotwise("generate", "w3", "--model", tmp_path, "--stop", special, "--json")
+    (output,) = json.loads(run.out)["outputs"]
+    assert (output["text"], output["token_ids"]) == (" " + text_of(tokens[:2]), tokens)
+    assert output["finish_reason"] == "stop"
 
 
 def test_a_stop_string_may_name_a_new_line_as_a_shell_passes_it():
@@ -148,6 +125,7 @@ def test_a_prompt_that_cannot_fit_is_refused_and_the_others_finish(slotwise, sav
     run = slotwise("generate", "w5 " * length, "w3", *saved.options, *sizes, "--raw", "--json")
     refused, served = json.loads(run.out)["outputs"]
     assert cause in refused["error"]
+    assert refused["finish_reason"] == "error"
     assert cause in run.err
     assert (served["token_ids"], run.status) == (alone(saved.model, [3], 4), 1)
 

@@ -1,0 +1,48 @@
+"""Lets a signal end `slotwise generate` without losing what it has computed."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+
+class DeferredSignals:
+    """Within it, a signal to end waits for an `interruptible` block, so no output is cut short.
+
+    On leaving, the command exits with the status that a shell gives for that signal.
+    """
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._is_interruptible = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> None:
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                self._previous[number] = signal.signal(number, self._receive)
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        if self._received:
+            raise typer.Exit(128 + self._received)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For an engine's step, which may take minutes while it builds kernels."""
+        self._is_interruptible = True
+        try:
+            if self._received:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._is_interruptible = False
+
+    def _receive(self, number: int, _: object) -> None:
+        self._received = self._received or number
+        if self._is_interruptible:
+            self._is_interruptible = False  # `timeout` and a closing terminal signal twice
+            raise KeyboardInterrupt
