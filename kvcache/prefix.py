@@ -1,18 +1,17 @@
 """Keep the pages of requests, so that a later prompt which starts alike need not compute them."""
 
 import itertools
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
 
 from slotwise.kernels.slot_table import SlotTable
 from slotwise.kvcache.cache import PagedKvCache, parts_of
+from slotwise.kvcache.pages.eviction_queue import EvictionQueue
+from slotwise.kvcache.pages.state import PageState
+from slotwise.kvcache.prefix_tree import PrefixTree
 from slotwise.kvcache.transfer import read_back, upload
-
-# What comes before a page of tokens (a namespace, or the serial of the page before), and those.
-_Key = tuple[Hashable, bytes]
 
 
 class _HeldPages:
@@ -22,19 +21,22 @@ class _HeldPages:
     """
 
     @torch.inference_mode(False)
-    def __init__(self, table: SlotTable) -> None:
-        self.handles: OrderedDict[int, int] = OrderedDict()  # by serial, least recently used first
+    def __init__(self, table: SlotTable, tree: PrefixTree) -> None:
+        self.handles: dict[int, int] = {}  # by serial
         self.page_of = torch.zeros_like(table.ref_counts)
+        self.own_counts = torch.zeros_like(table.ref_counts)  # the index's part of `ref_counts`
         self.vacant_handles = list(range(table.num_pages))
-        self._reach, self._page_size, self._expires = table.reach, table.page_size, table.expires
+        self.queue = EvictionQueue(table.expires)
+        self._reach, self._page_size, self._tree = table.reach, table.page_size, tree
 
     def pages(self, serials: list[int]) -> torch.Tensor:
         handles = [self.handles[serial] for serial in serials]
         return self.page_of[upload(handles, self.page_of.device)]
 
-    def in_reach(self, serials: list[int]) -> list[int]:
-        """Of a prefix's pages, those that the tokens after it see."""
-        return serials[self._reach.first_page(len(serials) * self._page_size, self._page_size) :]
+    def in_reach(self, serials: list[int]) -> dict[int, int]:
+        """Of a prefix's pages, those that the tokens after it see, by column."""
+        first = self._reach.first_page(len(serials) * self._page_size, self._page_size)
+        return dict(enumerate(serials[first:], first))
 
     def can_follow(self, serials: list[int]) -> np.ndarray:
         """For each number of leading pages from 0 on, whether all in its reach are here."""
@@ -42,23 +44,24 @@ class _HeldPages:
         lengths = np.arange(len(gaps)) * self._page_size
         return gaps == gaps[self._reach.first_page(lengths, self._page_size)]
 
-    def touch(self, serials: list[int]) -> None:
-        """A prefix is evicted from its end; but under a window, its end is all that a hit needs."""
-        for serial in serials if self._expires else reversed(serials):
-            if serial in self.handles:
-                self.handles.move_to_end(serial)
-
-    def unused(self, ref_counts: torch.Tensor) -> list[int]:
-        """The serials of the pages that nothing else holds, least recently used first."""
-        is_taken = np.ones(len(self.page_of), np.int32)
-        is_taken[self.vacant_handles] = 0
-        ours = upload(is_taken, self.page_of.device)
-        (others,) = read_back(ref_counts.index_add(0, self.page_of, ours, alpha=-1)[self.page_of])
-        return [serial for serial, handle in self.handles.items() if not others[handle]]
+    def unused(self, ref_counts: torch.Tensor, count: int) -> list[int]:
+        """The serials of up to `count` pages that nothing else holds, least recently used first."""
+        found: list[int] = []
+        candidates, batch = iter(self.queue), count
+        while len(found) < count and (serials := list(itertools.islice(candidates, batch))):
+            pages = self.pages(serials)
+            (others,) = read_back(ref_counts[pages] - self.own_counts[pages])
+            found += itertools.compress(serials, others == 0)
+            batch *= 2
+        return found[:count]
 
     def recount(self) -> torch.Tensor:
         self.vacant_handles = sorted(set(range(len(self.page_of))) - set(self.handles.values()))
-        return self.pages(list(self.handles))
+        self.queue.rebuild(self.handles)
+        self._tree.rebuild()
+        pages = self.pages(list(self.handles))
+        self.own_counts.copy_(pages.bincount(minlength=len(self.own_counts)))
+        return pages
 
 
 class PrefixIndex:
@@ -73,12 +76,10 @@ class PrefixIndex:
     def __init__(self, cache: PagedKvCache) -> None:
         self._allocator, _ = parts_of(cache)
         state = self._allocator.state
-        self._groups = [_HeldPages(table) for table in state.tables]
+        self._tree = PrefixTree(self._allocator.page_size, self._is_held)
+        self._groups = [_HeldPages(table, self._tree) for table in state.tables]
         state.holders.append([held.recount for held in self._groups])
-        # A page comes after the one before it. No serial is reused, so none can follow a wrong one.
-        self._serials: dict[_Key, int] = {}
-        self._new_serials = itertools.count()
-        self._serials_when_pruned = 0
+        state.eviction_queues += [held.queue for held in self._groups]
 
     def __len__(self) -> int:
         """The number of pages indexed, of the cache's `num_pages`."""
@@ -93,15 +94,17 @@ class PrefixIndex:
         slot, position = allocator.running_slot(request_id)
         if position:
             raise ValueError(f"request {request_id} already has {position} tokens")
-        serials = self._find(tokens[: min(len(tokens) - 1, allocator.max_seq_len)], namespace)
+        blocks = self._tree.blocks(tokens[: min(len(tokens) - 1, allocator.max_seq_len)])
+        serials = self._tree.find(blocks, namespace)
         is_usable = np.all([held.can_follow(serials) for held in self._groups], axis=0)
         del serials[is_usable.nonzero()[0][-1] :]
         if serials:
-            pages = []
-            for held in self._groups:
-                held.touch(needed := held.in_reach(serials))
-                pages.append(held.pages(needed))
+            needed = {held: held.in_reach(serials) for held in self._groups}
+            pages = [held.pages(list(needed[held].values())) for held in self._groups]
             allocator.start_from(slot, pages, len(serials) * allocator.page_size)
+            with allocator.state:
+                for held in self._groups:
+                    held.queue.pin(slot, needed[held])
         return len(serials) * allocator.page_size
 
     def publish(self, request_id: int, tokens: Sequence[int], namespace: Hashable = None) -> None:
@@ -112,13 +115,19 @@ class PrefixIndex:
         slot, position = self._allocator.running_slot(request_id, or_kept=True)
         if len(tokens) > position:
             raise ValueError(f"request {request_id} has {position} tokens, not {len(tokens)}")
-        serials = self._find(tokens, namespace, add=True)
-        for group, held in enumerate(self._groups):
-            first = int(self._allocator.state.bounds.groups[group].first_pages[slot])
-            new = {at: s for at, s in enumerate(serials[first:], first) if s not in held.handles}
-            if new := dict(itertools.islice(new.items(), len(held.vacant_handles))):
-                self._hold(group, slot, new)
-            held.touch(serials[first:])
+        blocks = self._tree.blocks(tokens)
+        hash(namespace)  # a TypeError must come before any change
+        with (state := self._allocator.state):
+            serials = self._tree.find(blocks, namespace, add=True)
+            for group, held in enumerate(self._groups):
+                first = int(state.bounds.groups[group].first_pages[slot])
+                own = enumerate(serials[first:], first)
+                new = ((column, serial) for column, serial in own if serial not in held.handles)
+                if fitting := dict(itertools.islice(new, len(held.vacant_handles))):
+                    self._hold(state, group, slot, fitting)
+                held.queue.touch(slot, serials[first:])
+            if serials:
+                self._tree.prune(serials[-1])
 
     def evict(self, pages: int) -> bool:
         """Drop pages that no request uses, least recently used first, until there is room.
@@ -127,69 +136,55 @@ class PrefixIndex:
         """
         state = self._allocator.state
         while not state.bounds.has_room(pages):
+            with state:
+                ends = state.bounds.lengths // self._allocator.page_size
+                for held, bounds in zip(self._groups, state.bounds.groups, strict=True):
+                    held.queue.catch_up(bounds.first_pages, ends)
             chosen = []
             groups = zip(self._groups, state.tables, state.bounds.missing(pages), strict=True)
             for held, table, missing in groups:
-                if len(held.handles) < missing:
+                if len(held.queue) < missing:
                     return False
-                chosen.append(held.unused(table.ref_counts)[:missing] if missing else [])
+                chosen.append(held.unused(table.ref_counts, missing))
                 if len(chosen[-1]) < missing:
                     return False
             self._drop(chosen)
-        if len(self._serials) > 2 * self._serials_when_pruned:
-            self._prune()
         return True
 
     def clear(self) -> None:
+        with self._allocator.state:
+            for held in self._groups:
+                held.queue.unpin_all()
         self._drop([list(held.handles) for held in self._groups])
-        self._prune()
 
-    def _blocks(self, tokens: Sequence[int]) -> Iterator[bytes]:
-        size = self._allocator.page_size
-        whole = np.asarray(tokens, np.int64)[: len(tokens) // size * size]
-        return (block.tobytes() for block in whole.reshape(-1, size))
+    def _is_held(self, serial: int) -> bool:
+        return any(serial in held.handles for held in self._groups)
 
-    def _find(self, tokens: Sequence[int], namespace: Hashable, add: bool = False) -> list[int]:
-        """The serials of the leading pages of `tokens` that have one."""
-        serials: list[int] = []
-        for block in self._blocks(tokens):
-            # The namespace is wrapped, so that it cannot equal a serial.
-            key = serials[-1] if serials else (namespace,), block
-            if key not in self._serials:
-                if not add:
-                    break
-                self._serials[key] = next(self._new_serials)
-            serials.append(self._serials[key])
-        return serials
-
-    def _hold(self, group: int, slot: int, serials: dict[int, int]) -> None:
-        """`serials` are keyed by their pages' places in the slot."""
+    def _hold(self, state: PageState, group: int, slot: int, serials: dict[int, int]) -> None:
+        """`serials` are keyed by their pages' columns in the slot."""
         allocator, held = self._allocator, self._groups[group]
-        with (state := allocator.state):
-            state.epoch += 1  # a rollback must not enter these pages
-            state.bounds.share(slot, max(serials) + 1)
-            table, handles = state.tables[group], [held.vacant_handles.pop() for _ in serials]
-            columns, targets = upload([list(serials), handles], allocator.device).long()
-            pages = held.page_of.new_empty(len(serials))
-            allocator.kernels.share_pages(table, table.page_table[slot, columns], pages)
-            held.page_of.index_copy_(0, targets, pages)
-            held.handles.update(zip(serials.values(), handles, strict=True))
+        state.epoch += 1  # a rollback must not enter these pages
+        state.bounds.share(slot, max(serials) + 1)
+        table, handles = state.tables[group], [held.vacant_handles.pop() for _ in serials]
+        columns, targets = upload([list(serials), handles], allocator.device).long()
+        pages = held.page_of.new_empty(len(serials))
+        allocator.kernels.share_pages(table, table.page_table[slot, columns], pages)
+        held.page_of.index_copy_(0, targets, pages)
+        held.own_counts.index_add_(0, pages, torch.ones_like(pages))
+        held.handles.update(zip(serials.values(), handles, strict=True))
+        held.queue.pin(slot, serials)
 
     def _drop(self, serials_by_group: list[list[int]]) -> None:
         with (state := self._allocator.state):
             for held, table, serials in zip(
                 self._groups, state.tables, serials_by_group, strict=True
             ):
-                if serials:
-                    pages = held.pages(serials)
-                    held.vacant_handles += [held.handles.pop(serial) for serial in serials]
-                    self._allocator.kernels.drop_pages(table, pages)
-
-    def _prune(self) -> None:
-        """Forget the pages of tokens that lead to none that is held."""
-        needed: set[Hashable] = set().union(*(held.handles for held in self._groups))
-        for (before, _), serial in reversed(self._serials.items()):
-            if serial in needed:
-                needed.add(before)
-        self._serials = {key: serial for key, serial in self._serials.items() if serial in needed}
-        self._serials_when_pruned = len(self._serials)
+                if not serials:
+                    continue
+                pages = held.pages(serials)
+                for serial in serials:
+                    held.vacant_handles.append(held.handles.pop(serial))
+                    held.queue.remove(serial)
+                    self._tree.prune(serial)
+                held.own_counts.index_add_(0, pages, torch.full_like(pages, -1))
+                self._allocator.kernels.drop_pages(table, pages)

@@ -73,7 +73,9 @@ class PageAllocator:
             self._reset(state, slot, new_id)
             state.bounds.share(parent, length // self.page_size)
             self._fill(state, slot, pages, length)
-            state.ids.add(new_id)  # last, so that an interrupted fork has not happened
+            state.ids.add(new_id)  # only now, so that an interrupted fork has not happened
+            for queue in state.eviction_queues:
+                queue.fork(parent, slot)
         return KvSlot(new_id, slot, length)
 
     def start_from(self, slot: int, pages: list[torch.Tensor], length: int) -> None:
@@ -100,6 +102,7 @@ class PageAllocator:
         state = self.state
         slot = state.ids.slot_of(request_id)
         with state:
+            self._unpin(state, slot, 0)
             self.stepper.note_other_requests()
             state.ids.remove(request_id)
             state.rows.remove(slot)
@@ -122,6 +125,7 @@ class PageAllocator:
                 if group.free_pages < 1 and read_back(table.ref_counts[pages])[0].min() > 1:
                     raise group.out_of_pages(1, "a cut inside a shared page")
         with state:
+            self._unpin(state, slot, length)
             self._shrink(state, slot, length)
             if cuts_shared_page:
                 state.unshare(slot, last)
@@ -193,6 +197,10 @@ class PageAllocator:
         if length % self.page_size:
             state.unshare(slot, length // self.page_size)
             state.bounds.take_page()
+
+    def _unpin(self, state: PageState, slot: int, length: int) -> None:
+        for queue in state.eviction_queues:
+            queue.unpin(slot, range(length // self.page_size))
 
     def _shrink(self, state: PageState, slot: int, length: int) -> None:
         state.epoch += 1

@@ -13,6 +13,7 @@ from slotwise.kernels.launch import ceil_div
 from slotwise.kernels.sets import KernelSet
 from slotwise.kernels.slot_table import SlotTable
 from slotwise.kvcache.pages.decode_rows import DecodeRows
+from slotwise.kvcache.pages.eviction_queue import EvictionQueue
 from slotwise.kvcache.pages.host_bounds import HostBounds
 from slotwise.kvcache.pages.slot_ids import SlotIds
 from slotwise.kvcache.transfer import capturing
@@ -39,6 +40,7 @@ class PageState:
         self.bounds = HostBounds(tables, self.ids, step_pages)
         self.rows = DecodeRows(tables)
         self.holders: list[list[Recount]] = []  # of each other holder of pages, by group
+        self.eviction_queues: list[EvictionQueue] = []  # told when a slot shares or drops pages
         self.epoch = 0  # steps of earlier epochs are stale
         self._kernels, self._copy_if_shared = kernels, copy_if_shared
         self._half_changed = False

@@ -211,13 +211,29 @@ class Modelled:
         self.published = [*self.published[-7:], [*self.tokens[request], -1]]
 
     def evict(self, pages):
-        succeeded = self.prefixes.evict(pages)
-        leader, *others = map(self.room, self.tables)
         a_step = min(pages, self.cache._pool.groups.step_pages)
-        assert succeeded == (leader >= pages and all(free >= a_step for free in others))
+
+        def is_enough(leader, *others):
+            return leader >= pages and all(free >= a_step for free in others)
+
+        possible = is_enough(*(table.num_pages - len(self.in_use(table)) for table in self.tables))
+        assert self.prefixes.evict(pages) == possible == is_enough(*map(self.room, self.tables))
+
+    def in_use(self, table):
+        return {page for request in self.tokens for page in self.held(table, request).values()}
+
+    def index_counts(self):
+        """What the index keeps up as it goes, and works out afresh when its pages are counted."""
+        tree, groups = self.prefixes._tree, self.prefixes._groups
+        queues = [(list(held.queue), dict(held.queue._pin_counts)) for held in groups]
+        own_counts = [held.own_counts.tolist() for held in groups]
+        return dict(tree._keys), dict(tree._num_children), queues, own_counts
 
     def check(self):
+        self.cache._allocator.state.whole()
+        kept_up = self.index_counts()
         assert_pages_accounted(self.cache)
+        assert kept_up == self.index_counts()
         for request, values in self.tokens.items():
             slot = self.cache._allocator.state.ids.slot_of(request)
             assert int(self.tables[0].positions[slot]) == len(values)
@@ -237,4 +253,4 @@ class Modelled:
             self.release(request)
         self.prefixes.clear()
         assert [self.room(table) for table in self.tables] == [t.num_pages for t in self.tables]
-        assert (self.cache.free_pages, self.prefixes._serials) == (self.cache.num_pages, {})
+        assert (self.cache.free_pages, self.prefixes._tree._serials) == (self.cache.num_pages, {})

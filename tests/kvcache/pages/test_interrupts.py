@@ -86,6 +86,8 @@ def test_an_interrupt_loses_nothing(device, name, stride):
         cache.set_decoding(None)
         model.decode(1, stall=False, accepted=None, stopping=None)
         model.check()
+        for pages in range(cache.num_pages + 1):
+            model.evict(pages)
         model.drain()
 
 
