@@ -132,6 +132,16 @@ class PageAllocator:
                 state.bounds.take_page()
         return KvSlot(int(request_id), slot, length)
 
+    def expire(self) -> None:
+        """Give up now what every request's next step would: the pages out of its reach."""
+        with (state := self.state):
+            state.epoch += 1
+            slots = upload(list(state.ids.slots.values()), self.device)
+            for table in state.tables:
+                if table.expires:
+                    self.kernels.expire(table, slots)
+            state.bounds.catch_up()
+
     def stop_when(
         self, request_id: int, length: int | None, tokens: Iterable[int], keep_pages: bool
     ) -> None:

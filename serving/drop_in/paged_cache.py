@@ -8,7 +8,8 @@ from typing import Any, TypeVar, cast
 import torch
 from transformers.cache_utils import Cache
 
-from slotwise.kvcache import PagedKvCache, Step
+from slotwise.kvcache import OutOfPages, PagedKvCache, Step
+from slotwise.kvcache.cache import parts_of
 from slotwise.kvcache.copying import copy_request
 from slotwise.serving.drop_in.cache_layers import Columns, StateLayer, new_layers
 from slotwise.serving.drop_in.pools import Demand, Lease, Pools
@@ -109,7 +110,7 @@ class PagedCache(Cache):
     def __deepcopy__(self, memo: dict) -> "PagedCache":
         self._check_alive()
         twin = PagedCache(self._pools, self.batch_size)
-        twin.open(Demand(self.batch_size, self.pool.max_seq_len))
+        twin.open(Demand(self.batch_size, self.pool.max_seq_len, self._last_step()))
         twin._columns.real = self._columns.real
         twin.layers = copy.deepcopy(self.layers, {id(self._columns): twin._columns})
         twin._safely(partial(twin._copy_rows, self._lease))
@@ -146,8 +147,22 @@ class PagedCache(Cache):
         if demand.length > length:
             length = max(demand.length, 2 * length)  # a draft model asks again and again
         old = self._lease
-        self.open(demand._replace(length=length))
+        self.open(demand._replace(length=length, step=max(demand.step, self._last_step())))
         self._copy_rows(old)
+
+    def _last_step(self) -> int:
+        """The tokens that a crop can still take back, which a row holds beyond its window."""
+        with lock_of(self.model.config), inference():
+            rows = zip(self._lease.ids, self._columns.real.sum(1).tolist(), strict=True)
+            return max(1, *(length - self.pool.shortest_cut(row) for row, length in rows))
+
+    def _taking_pages(self, call: Callable[..., Result], *args: Any) -> Result:
+        """Idle rows keep their last step's pages for a crop, but only while the pool has room."""
+        try:
+            return call(*args)
+        except OutOfPages:
+            parts_of(self.pool)[0].expire()
+        return call(*args)
 
     def _crop(self, change: int) -> None:
         for layer in self._state_layers:
@@ -175,7 +190,8 @@ class PagedCache(Cache):
         inherited = set()
         for row, parent in enumerate(ids):
             if parent in inherited:
-                ids[row] = self.pool.fork(parent, next(self._pools.ids)).request_id
+                ids[row] = next(self._pools.ids)
+                self._taking_pages(self.pool.fork, parent, ids[row])
             inherited.add(parent)
         self._columns.real = self._columns.real[parents]
         for layer in self._state_layers:
@@ -186,7 +202,11 @@ class PagedCache(Cache):
 
     def _copy_rows(self, source: Lease) -> None:
         for old, new in zip(source.ids, self._lease.ids, strict=True):
-            copy_request(source.pool, old, self.pool, new)
+            if source.pool is self.pool:
+                self.pool.release(new)
+                self._taking_pages(self.pool.fork, old, new)
+            else:
+                copy_request(source.pool, old, self.pool, new)
 
     def _check_crop(self, change: int) -> None:
         """Before anything changes, so that a refusal costs the cache nothing."""
@@ -243,7 +263,8 @@ class PagedCache(Cache):
         if not new_tokens:
             return PaddingAttention()
         real_tokens = None if real.all() else real.flatten().nonzero()[:, 0].to(self.pool.device)
-        return StepAttention(self._step(new_tokens), self._shape, self.pool.dtype, real_tokens)
+        step = self._taking_pages(self._step, new_tokens)
+        return StepAttention(step, self._shape, self.pool.dtype, real_tokens)
 
     def _step(self, new_tokens: dict[int, int]) -> Step:
         if max(new_tokens.values()) > 1:

@@ -40,6 +40,7 @@ OPERATIONS = {
     "release": lambda model, cache: cache.release(5),
     "fork": lambda model, cache: cache.fork(5, 99),
     "truncate": lambda model, cache: cache.truncate(5, 6),
+    "expire": lambda model, cache: cache._allocator.expire(),
     "step": lambda model, cache: cache.step({5: 3, 17: 2}),
     "set_decoding": lambda model, cache: cache.set_decoding([16, 5], 3),
     "rollback": lambda model, cache: drafts(cache, lambda step, kept: step.rollback(kept)),

@@ -68,6 +68,61 @@ def test_drafts_by_look_up(name, keep_every_page, device):
     )
 
 
+def continued(model, sequences, cache):
+    return next_turn(model, sequences, cache, 20)
+
+
+def copied(model, sequences, cache):
+    return [next_turn(model, sequences, each, 3) for each in (copy.deepcopy(cache), cache)]
+
+
+def repeated(model, sequences, cache):
+    cache.batch_repeat_interleave(2)
+    return next_turn(model, sequences.repeat(2, 1), cache, 3)
+
+
+def in_beams(model, sequences, cache):
+    cache.batch_repeat_interleave(3)
+    return model.generate(
+        sequences, max_new_tokens=3, num_beams=3, **{cache_argument(model): cache}
+    )
+
+
+def copied_and_cropped(model, sequences, cache):
+    if not isinstance(cache, PagedCache):  # stock's window cannot be cropped so far
+        return next_turn(model, sequences[:, :101], None, 3)
+    (twin := copy.deepcopy(cache)).crop(-100)
+    return next_turn(model, sequences[:, :101], twin, 3)
+
+
+def beside_another_prompt(model, sequences, cache):
+    other, _ = first_turn(model, random_prompts(150, seed=1), tokens=2)
+    return other, next_turn(model, sequences, cache, 3)
+
+
+def after_a_long_prompt(model, action, **settings):
+    assert_same_when_attached(
+        model,
+        lambda: action(model, *first_turn(model, random_prompts(200), tokens=1)),
+        **{"page_size": 16, "keep_every_page": False} | settings,
+    )
+
+
+@pytest.mark.parametrize("action", [continued, copied, repeated, in_beams, copied_and_cropped])
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_a_cache_that_still_holds_a_long_prompt_moves_to_a_pool_that_fits_it(family, action):
+    after_a_long_prompt(tiny_model(family, sliding_window=16), action)
+
+
+@pytest.mark.parametrize("action", [continued, copied, repeated, in_beams, beside_another_prompt])
+def test_a_full_pool_takes_back_the_pages_behind_an_idle_window(action):
+    after_a_long_prompt(tiny_model("mistral", sliding_window=16), action, num_pages=13)
+
+
+def test_a_copy_in_a_fixed_pool_shares_the_whole_pages():
+    after_a_long_prompt(tiny_model(), copied, num_pages=14, keep_every_page=True)
+
+
 def test_by_default_a_windowed_cache_can_be_cropped_to_any_length():
     model = tiny_model("mistral")
     attach(model, page_size=4)
