@@ -23,7 +23,12 @@ WHEELS = ROOT / ".whl"
 WORK = ROOT / "build" / "gpu-check"
 TOOLKIT = Path("/usr/local/cuda")
 # What a host with torch, triton, transformers and pytest still lacks.
-CARRIED = ("flashinfer-python==0.7.0.post1", "apache-tvm-ffi==0.1.16", "msgspec==0.23.0")
+CARRIED = (
+    "flashinfer-python==0.7.0.post1",
+    "apache-tvm-ffi==0.1.16",
+    "msgspec==0.23.0",
+    "zlib-ng==1.1.0",
+)
 PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux2014")
 GRACE_SECONDS = 8  # for an interrupted pytest to write what it has
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short")

@@ -1,5 +1,6 @@
 """What both clients do: reach their servers, and check that they make up one store or model."""
 
+import hashlib
 import logging
 import math
 import ssl
@@ -8,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 
@@ -32,7 +33,8 @@ log = logging.getLogger("slotwise.rdma")
 class Client(Tier, Generic[Manifest]):
     """`transport` is "verbs", or "tcp" if any server is read that way.
 
-    `fallback_reason` says why "auto" did not get verbs.
+    `fallback_reason` says why "auto" did not get verbs. `stamp` changes whenever files that carry
+    no checksums do, and is None if the server cannot tell.
     """
 
     manifest: Manifest
@@ -45,12 +47,15 @@ class Client(Tier, Generic[Manifest]):
         rails: Sequence[str],
         tls: ssl.SSLContext | None,
     ) -> None:
+        from slotwise.rdma.client.crc import is_intact  # a server's host has no zlib-ng
+
         if transport not in TRANSPORTS:
             raise ValueError(f"transport is one of {', '.join(TRANSPORTS)}, not {transport!r}")
         if not (isinstance(timeout, int | float | np.number) and 0 < timeout < math.inf):
             raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
         check_tls(tls, server=False)
         self.address = ",".join(map(str, addresses))
+        self._is_intact = is_intact
         self._devices: list[Device] = []
         self._devices_lock = threading.Lock()  # pyverbs crashes on a device that is closed
         self._admitted: dict[str, Greeting] = {}
@@ -63,7 +68,11 @@ class Client(Tier, Generic[Manifest]):
             links = _dial_all(dialers, timeout, on_failure)
             _check_coverage(links)
             reached = [dialer for dialer in dialers if dialer.shard]
-            self.manifest = self._admitted[reached[0].name].manifest
+            # One server's checksums serve for the replicas that offer none.
+            greetings = (self._admitted[dialer.name] for dialer in reached)
+            greeting = max(greetings, key=lambda each: bool(each.checksums))
+            self.manifest, self.stamp = greeting.manifest, _stamp(greeting)
+            self._take_checksums(greeting.checksums)
             self.transport = "tcp" if any(d.transport == "tcp" for d in reached) else "verbs"
             self.fallback_reason = next(filter(None, (d.fallback_reason for d in reached)), None)
             self._close_idle_devices(dialers)
@@ -83,8 +92,8 @@ class Client(Tier, Generic[Manifest]):
         self.close()
 
     @abstractmethod
-    def _difference(self, ours: Any, theirs: Any) -> str | None:
-        """How the manifests of two servers show that they are not of the same data."""
+    def _take_checksums(self, checksums: bytes) -> None:
+        """Those that a server offered, which may be none."""
 
     def _num_experts(self) -> int:
         """Into how many parts shards may cut each region."""
@@ -129,7 +138,7 @@ class Client(Tier, Generic[Manifest]):
         """Fill a buffer that is registered for this transfer only."""
         memory = self._register(buffer)
         with closing(memory):
-            transfer = Transfer(self._loop, list(reads(memory)), settle=None, prefetch=False)
+            transfer = Transfer(self._loop, list(reads(memory)), spoil=None, prefetch=False)
             try:
                 self._loop.submit([transfer])
                 transfer.wait()
@@ -185,9 +194,17 @@ def _check_coverage(links: dict[Dialer, Link | LinkLost]) -> None:
         log.warning("%s; going on without that server until it answers", fault)
 
 
+def _stamp(greeting: Greeting) -> str | None:
+    if not (offer := greeting.offer):
+        return None
+    return hashlib.sha256(f"{offer.stamp} {offer.digest} ".encode() + offer.checksums).hexdigest()
+
+
 def _misfit(one: Greeting, other: Greeting) -> str | None:
     if len({each.offer.digest for each in (one, other) if each.offer} - {""}) > 1:
         return "hold different weights: samples of their files differ"
+    if one.checksums and other.checksums and one.checksums != other.checksums:
+        return "hold different weights: the checksums of their files differ"
     if len({one.shard.parts, other.shard.parts} - {WHOLE.parts}) > 1:
         return f"cut the store in different ways: they hold shards {one.shard} and {other.shard}"
     return None

@@ -24,8 +24,13 @@ class Greeting(NamedTuple):
     offer: wire.Offer | None
     shard: Shard = WHOLE
 
-    def identity(self) -> tuple[object, ...]:
-        return self.manifest, self.shard, self.offer and self.offer.stamp
+    @property
+    def checksums(self) -> bytes:
+        return self.offer.checksums if self.offer else b""
+
+    @property
+    def stamp(self) -> str | None:
+        return self.offer.stamp if self.offer else None
 
 
 class Tier(Protocol):
@@ -37,11 +42,17 @@ class Tier(Protocol):
     def _admit(self, name: str, greeting: Greeting) -> None:
         """Refuse a server that does not fit the others."""
 
+    def _difference(self, ours: Any, theirs: Any) -> str | None:
+        """How the manifests of two servers show that they are not of the same data."""
+
     def _spans(self, greeting: Greeting) -> list[range]:
         """The bytes of each region that this server has."""
 
     def _refusal(self, read: Read) -> str:
         """Why a server would refuse this read, which its own manifest allows."""
+
+    def _damage(self, read: Read) -> str | None:
+        """What is wrong with the bytes of a read that has landed."""
 
     def _tcp_link(self, channel: Channel, offer: wire.Offer | None, why: str | None) -> Link: ...
 
@@ -65,7 +76,6 @@ class Dialer:
         self.shard: Shard | None = None
         self.rails: list[Device | None] = []
         self.possible_rails = 0  # with those that are down, at either end
-        self.refusal = tier._refusal
         self._address = address
         self._tier = tier
         self._options = options
@@ -78,6 +88,14 @@ class Dialer:
             return self._connect(deadline, self.transport, self.fallback_reason)
         except NoVerbs as fault:  # they worked before, and may again
             raise LinkLost(str(fault)) from None
+
+    def inspect(self, reads: list[Read]) -> dict[Read, str | None]:
+        """What is wrong with each of these reads, which have ended."""
+        faults = {}
+        for read in reads:
+            refused, read.refused = read.refused, False
+            faults[read] = self._tier._refusal(read) if refused else self._tier._damage(read)
+        return faults
 
     def _first_link(self, deadline: Deadline) -> Link:
         self._greeting = None
@@ -104,7 +122,7 @@ class Dialer:
             if self._greeting is None:
                 self._tier._admit(self.name, greeting)
                 self._greeting = greeting
-            elif greeting.identity() != self._greeting.identity():
+            elif self._has_changed(self._greeting, greeting):
                 raise PeerError("the server's files have changed since this client connected")
             if transport == "tcp":
                 return self._tier._tcp_link(channel, greeting.offer, why)
@@ -112,6 +130,10 @@ class Dialer:
         except BaseException:
             channel.close()
             raise
+
+    def _has_changed(self, before: Greeting, now: Greeting) -> bool:
+        moved = (before.shard, before.stamp) != (now.shard, now.stamp)
+        return moved or bool(self._tier._difference(before.manifest, now.manifest))
 
     def _verbs_link(self, channel: Channel, greeting: Greeting, deadline: Deadline) -> Link:
         devices, offer = self._options.devices, greeting.offer

@@ -55,6 +55,22 @@ class Replica:
         self.busy_since = self.landed_at = 0.0
         self.dialling = Deadline(0)
         self.bell = Bell()
+        self.reported: set[str] = set()  # so that a damaged record is logged once
+
+    def has_room(self, share: int = 1) -> bool:
+        """Whether its link is up, with less than `1 / share` of the window in flight."""
+        if not (link := self.link):
+            return False
+        reads = len(self.in_flight)
+        return self.load * share < link.window_bytes and reads * share < link.window_reads
+
+    def take(self, read: Read, transfer: Transfer, now: float) -> None:
+        if not self.in_flight:
+            self.busy_since = now
+        self.in_flight[read] = transfer
+        self.outbox.append(read)
+        self.load += read.length
+        self.turn = now
 
 
 class _Lane:
@@ -64,6 +80,7 @@ class _Lane:
         self.shard = shard
         self.replicas = [each for each in replicas if each.dialer.shard in (shard, WHOLE)]
         self.demand, self.prefetch = Queue(), Queue()
+        self.retries = Queue()  # reads that some replica has refused or damaged
 
 
 class Dispatcher:
@@ -113,6 +130,8 @@ class Dispatcher:
         """Hand out the reads that fit the links' windows: demand first, then prefetches."""
         self.waiting = False
         for lane in self._lanes:
+            if lane.retries:
+                self._retry(lane)
             if lane.demand:
                 self._assign(lane.demand, lane, 1)
         for lane in self._lanes:
@@ -132,21 +151,19 @@ class Dispatcher:
                     self.drop(replica, as_peer_error(fault))
                 else:
                     if reads:
-                        self.land(replica, reads)
+                        self.land(replica, replica.dialer.inspect(reads))
 
-    def land(self, replica: Replica, reads: list[Read]) -> None:
+    def land(self, replica: Replica, ended: dict[Read, str | None]) -> None:
+        """`ended` has what is wrong with each read, if anything."""
         replica.landed_at, replica.fault = time.monotonic(), None
-        for read in reads:
-            if read.refused and not read.retried and self._has_spare(replica):
-                read.refused, read.retried = False, True
-                self.drop(replica, LinkLost(replica.dialer.refusal(read)))
-                continue
+        for read, fault in ended.items():
             transfer = replica.in_flight.pop(read)
             replica.load -= read.length
+            if fault and not transfer._error:
+                self._reject(replica, read, transfer, fault)
+                continue
             del transfer._due[read]
-            if read.refused:
-                self.fail(transfer, self._blame(replica, replica.dialer.refusal(read)))
-            elif not transfer._due:
+            if not transfer._due:
                 self._end(transfer)
         if self.waiting:
             self.dispatch()
@@ -241,23 +258,37 @@ class Dispatcher:
         now = time.monotonic()
         while queue and ready:
             replica = ready[0] if len(ready) == 1 else min(ready, key=_busyness)
-            link, in_flight = replica.link, replica.in_flight
-            if (
-                not link
-                or replica.load * share >= link.window_bytes
-                or len(in_flight) * share >= link.window_reads
-            ):
+            if replica.has_room(share):
+                replica.take(*queue.popitem(last=False), now)
+            else:
                 ready.remove(replica)
-                continue
-            if not in_flight:
-                replica.busy_since = now
-            read, transfer = queue.popitem(last=False)
-            in_flight[read] = transfer
-            replica.outbox.append(read)
-            replica.load += read.length
-            replica.turn = now
         if queue:
             self.waiting = True
+
+    def _reject(self, replica: Replica, read: Read, transfer: Transfer, fault: str) -> None:
+        read.faults += ((replica.dialer.name, fault),)
+        self._lane_of[read.expert].retries[read] = transfer
+        self.waiting = True
+        if fault not in replica.reported and self._has_spare(replica):
+            replica.reported.add(fault)
+            log.warning("%s: %s; it is read from a replica", replica.dialer.name, fault)
+
+    def _retry(self, lane: _Lane) -> None:
+        """Each read goes to a replica that has not failed it yet, and fails once none is left."""
+        for read, transfer in list(lane.retries.items()):
+            if read not in lane.retries:  # its transfer has just failed
+                continue
+            faults = dict(read.faults)
+            others = [
+                each for each in lane.replicas if each.link and each.dialer.name not in faults
+            ]
+            if not others:
+                tried = (each for each in lane.replicas if each.dialer.name in faults)
+                self.fail(transfer, "; ".join(self._blame(x, faults[x.dialer.name]) for x in tried))
+            elif ready := [each for each in others if each.has_room()]:
+                min(ready, key=_busyness).take(read, lane.retries.pop(read), time.monotonic())
+            else:
+                self.waiting = True
 
     def _post(self, replica: Replica) -> None:
         if not isinstance(link := replica.link, VerbsLink):
@@ -284,17 +315,18 @@ class Dispatcher:
 
     def _enqueue(self, transfer: Transfer, reads: list[Read]) -> None:
         for read in reads:
-            lane = self._lane_of[read.expert]
-            (lane.prefetch if transfer._prefetch else lane.demand)[read] = transfer
+            self._queue_of(transfer, read)[read] = transfer
         if not transfer._due:
             self._end(transfer)
 
     def _end(self, transfer: Transfer) -> None:
-        transfer._end(self._peer)
+        transfer._end()
         del self.open[transfer]
 
     def _queue_of(self, transfer: Transfer, read: Read) -> Queue:
         lane = self._lane_of[read.expert]
+        if read.faults:
+            return lane.retries
         return lane.prefetch if transfer._prefetch else lane.demand
 
     def _has_spare(self, replica: Replica) -> bool:

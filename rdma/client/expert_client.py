@@ -15,7 +15,9 @@ from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, NotServed, PeerError
 from slotwise.rdma.formats import wire
 from slotwise.rdma.formats.buffers import as_bytes
-from slotwise.rdma.formats.expert_manifest import ExpertManifest
+from slotwise.rdma.formats.checksums import CHECKSUM
+from slotwise.rdma.formats.expert_manifest import ExpertManifest, PackedManifest
+from slotwise.rdma.formats.records import HEADER_BYTES
 from slotwise.rdma.formats.shards import Holding
 from slotwise.rdma.transport.address import EXPERT_PORT, Address, Addresses
 from slotwise.rdma.transport.channel import Channel
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     import torch
 
 Key = tuple[int, int]  # MoE layer, counted from 0, and expert
-_LABELS = ("model", "revision")  # two packs of the same weights may differ in these
+_LABELS = ("model", "revision", "source_digests")  # two packs of one model may differ in these
 
 
 class ExpertClient(Client[ExpertManifest]):
@@ -100,12 +102,12 @@ class ExpertClient(Client[ExpertManifest]):
         if len(places) != len(wanted):
             raise ValueError(f"{len(wanted)} records cannot land in {len(places)} slots")
         reads = list(map(self._read, wanted, places, repeat(into._memory)))
-        loop, settle = self._loop, partial(self._settle, into)
+        loop, spoil = self._loop, into._spoil
         if each:
-            transfers = [Transfer(loop, [read], settle, prefetch) for read in reads]
+            transfers = [Transfer(loop, [read], spoil, prefetch) for read in reads]
             loop.submit(transfers, partial(into._claim, places, transfers))
             return transfers
-        transfer = Transfer(loop, reads, settle, prefetch)
+        transfer = Transfer(loop, reads, spoil, prefetch)
         loop.submit([transfer], partial(into._claim, places, repeat(transfer)))
         return transfer
 
@@ -113,8 +115,6 @@ class ExpertClient(Client[ExpertManifest]):
         """One whole record, in new memory."""
         pages = memoryview(own_pages(self.record_stride))
         self._read_once(pages, lambda memory: [self._read((layer, expert), 0, memory)])
-        if fault := self._impostor(layer, expert, pages, 0):
-            raise PeerError(f"{self.address}: {fault}")
         return pages[: self.record_stride]
 
     def views(self, records: Any) -> dict[str, "torch.Tensor"]:
@@ -133,23 +133,31 @@ class ExpertClient(Client[ExpertManifest]):
                 f"{self.address} has {manifest.num_moe_layers} MoE layers of "
                 f"{manifest.num_experts} experts, so no layer {layer}, expert {expert}"
             )
-        return Read(layer, expert * stride, stride, memory, slot * stride, expert)
+        start, end = expert * stride, (expert + 1) * stride
+        blocks = []
+        if isinstance(manifest, PackedManifest):
+            blocks.append((start + HEADER_BYTES, end, manifest.checksums[layer][expert]))
+        elif self._checksums:
+            place = (layer * manifest.num_experts + expert) * CHECKSUM.size
+            blocks.append((start, end, CHECKSUM.unpack_from(self._checksums, place)[0]))
+        return Read(layer, start, stride, memory, slot * stride, expert, blocks)
 
-    def _settle(self, region: Region, reads: Iterable[Read], landed: bool) -> None:
-        if not landed:
-            region._spoil(reads)
-            return
-        for read in reads:
-            if fault := self._impostor(read.region, read.expert, region.buffer, read.target):
-                region._spoil(reads)
-                raise PeerError(fault)
+    def _take_checksums(self, checksums: bytes) -> None:
+        records = self.manifest.num_moe_layers * self.manifest.num_experts
+        if len(checksums) not in (0, records * CHECKSUM.size):
+            raise PeerError(f"{records} records cannot have {len(checksums)} bytes of checksums")
+        self._checksums = checksums
 
-    def _impostor(self, layer: int, expert: int, buffer: memoryview, start: int) -> str | None:
-        header = self.manifest.header(layer, expert)
-        if buffer[start : start + len(header)].tobytes() == header:
+    def _damage(self, read: Read) -> str | None:
+        header = self.manifest.header(read.region, read.expert)
+        if read.memory.bytes[read.target : read.target + len(header)].tobytes() != header:
+            part = "header"
+        elif not self._is_intact(read):
+            part = "checksum"
+        else:
             return None
         return (
-            f"the record sent for layer {layer}, expert {expert} has the wrong header; "
+            f"the record sent for layer {read.region}, expert {read.expert} has the wrong {part}; "
             "run `slotwise verify` on the store"
         )
 

@@ -109,11 +109,12 @@ class Keeper(threading.Thread):
         return len(reads)
 
     def _receive(self, link: Link) -> int:
-        if reads := link.poll():
+        # Checksums are taken outside the lock, while the bytes are in the processor's cache.
+        if ended := self._replica.dialer.inspect(link.poll()):
             with self._dispatcher.lock:
                 if self._replica.link is link:
-                    self._dispatcher.land(self._replica, reads)
-        return len(reads)
+                    self._dispatcher.land(self._replica, ended)
+        return len(ended)
 
     def _tend_rails(self, link: VerbsLink) -> Link | None:
         """While `link` works without some rail, look for one with more. None once it is dropped."""

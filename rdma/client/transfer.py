@@ -8,8 +8,7 @@ from typing import Protocol
 from slotwise.rdma.errors import PeerError
 from slotwise.rdma.transport.link import Read
 
-# Called when nothing more can land, with whether everything did. May raise PeerError.
-Settle = Callable[[Iterable[Read], bool], None]
+Spoil = Callable[[Iterable[Read]], None]  # called after a failure, once nothing more can land
 
 
 class Mover(Protocol):
@@ -31,17 +30,15 @@ class Transfer:
         "_loop",
         "_prefetch",
         "_reads",
-        "_settle",
         "_since",
+        "_spoil",
     )
 
-    def __init__(
-        self, loop: Mover, reads: list[Read], settle: Settle | None, prefetch: bool
-    ) -> None:
+    def __init__(self, loop: Mover, reads: list[Read], spoil: Spoil | None, prefetch: bool) -> None:
         self._loop = loop
         self._reads = reads
         self._due = dict.fromkeys(reads)  # unsent or in flight
-        self._settle = settle
+        self._spoil = spoil
         self._prefetch = prefetch
         self._since = time.monotonic()
         self._error: PeerError | None = None
@@ -78,14 +75,11 @@ class Transfer:
     def _succeeded(self) -> bool:
         return self._done and self._error is None
 
-    def _end(self, peer: str) -> None:
+    def _end(self) -> None:
         """Safe to repeat, should Ctrl-C cut it short."""
-        if self._settle:
-            try:
-                self._settle(self._reads, self._error is None)
-            except PeerError as fault:
-                self._error = PeerError(f"{peer}: {fault}")
-        self._settle = None  # it refers to the region, which refers to the transfer
+        if self._error and self._spoil:
+            self._spoil(self._reads)
+        self._spoil = None  # it refers to the region, which refers to the transfer
         self._reads = []
         self._done = True
         if self._ended.locked():

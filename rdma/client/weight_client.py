@@ -1,6 +1,7 @@
 """The client of the weight and LoRA tiers."""
 
 import functools
+import json
 import operator
 import os
 import ssl
@@ -10,9 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from slotwise.rdma.client.base import Client
 from slotwise.rdma.client.dialer import Greeting
-from slotwise.rdma.client.load_plan import Batch, LoadPlan, plan_load, split_batches
+from slotwise.rdma.client.load_plan import (
+    Batch,
+    Blocks,
+    LoadPlan,
+    blocks_around,
+    plan_load,
+    split_batches,
+    unchecked,
+)
 from slotwise.rdma.errors import LinkLost, NotServed, PeerError
 from slotwise.rdma.formats import wire
+from slotwise.rdma.formats.checksums import by_tensor
 from slotwise.rdma.formats.dtypes import DTYPES
 from slotwise.rdma.formats.weight_manifest import TensorInfo, WeightManifest
 from slotwise.rdma.transport.address import WEIGHT_PORT, Address, Addresses
@@ -32,7 +42,8 @@ class WeightClient(Client[WeightManifest]):
     """Loads a model's or a LoRA adapter's tensors from a server, or from its replicas at once.
 
     `tensors` maps each name to its dtype and shape. `revision`, `fingerprint` and
-    `adapter_config` are None where the folder has none, and from an upstream server.
+    `adapter_config` are None where the folder has none, and from an upstream server. Each block is
+    checked as it lands against `checksums`, unless no server offers them.
     """
 
     def __init__(
@@ -54,7 +65,13 @@ class WeightClient(Client[WeightManifest]):
         source = self.manifest.slotwise_source
         self.revision = source.revision if source else None
         self.fingerprint = source.fingerprint if source else None
-        self.adapter_config: dict[str, Any] | None = source.adapter_config if source else None
+
+    @functools.cached_property
+    def adapter_config(self) -> dict[str, Any] | None:
+        if not (source := self.manifest.slotwise_source):
+            return None
+        text = source.adapter_config_json
+        return source.adapter_config if text is None else json.loads(text)
 
     def load(self, select: Selection = None, *, rows: Rows = None) -> dict[str, "torch.Tensor"]:
         """All tensors, the named ones, or those whose name passes a test.
@@ -75,8 +92,8 @@ class WeightClient(Client[WeightManifest]):
         if operator.index(window) < 1:
             raise ValueError(f"window is a positive number of bytes, not {window}")
         # The caller still holds a tensor of one batch as it takes the next, and a third is read.
-        batches = split_batches(self._narrow(self._select(select), rows), window // 3)
-        return self._stream(batches, window)
+        wanted = self._narrow(self._select(select), rows)
+        return self._stream(split_batches(wanted, window // 3, self._blocks_of), window)
 
     def _stream(self, batches: list[Batch], window: int) -> Iterator[tuple[str, "torch.Tensor"]]:
         with ThreadPoolExecutor(1, "slotwise stream") as reader:
@@ -109,7 +126,7 @@ class WeightClient(Client[WeightManifest]):
             raise NotServed(f"{self.name!r} at {self.address} has no tensor {missing}") from None
 
     def _transfer(self, wanted: list[TensorInfo]) -> tuple[LoadPlan, memoryview]:
-        plan = plan_load(wanted)
+        plan = plan_load(wanted, self._blocks_of)
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if plan.size > installed:
             raise PeerError(
@@ -120,6 +137,23 @@ class WeightClient(Client[WeightManifest]):
         self._read_once(pages, plan.reads)
         return plan, pages
 
+    def _take_checksums(self, checksums: bytes) -> None:
+        self.checksums = by_tensor(self.manifest.tensors, checksums) if checksums else None
+
+    def _blocks_of(self, part: TensorInfo) -> Blocks:
+        if self.checksums is None:
+            return unchecked(part)
+        return blocks_around(part, self.tensors[part.name], self.checksums[part.name])
+
+    def _damage(self, read: Read) -> str | None:
+        if self._is_intact(read):
+            return None
+        return (
+            f"bytes {read.source} to {read.source + read.length} of "
+            f"{self.manifest.shard_files[read.region]} have the wrong checksum: "
+            "that file was written to while it was being served, or they were damaged on the way"
+        )
+
     def _greet(self, channel: Channel) -> Greeting:
         try:
             channel.send(self._request)
@@ -127,7 +161,7 @@ class WeightClient(Client[WeightManifest]):
         except LinkLost as fault:
             raise LinkLost(
                 f"no manifest came ({fault}): is it a weight server that has {self.name!r} "
-                "and admits this client?"
+                "and admits this client? Its log says why it refuses one"
             ) from None
         try:
             return Greeting(wire.decode_json(data, WeightManifest), wire.decode_offer(data))

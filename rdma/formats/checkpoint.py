@@ -1,15 +1,17 @@
 """A folder of safetensors: its shards, where each tensor lies, and which model it is."""
 
 import hashlib
+import json
 import os
 import re
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from slotwise.rdma.formats.checksums import BLOCK_BYTES, Checksums, by_tensor, file_checksums
+from slotwise.rdma.formats.memo import remembered, stamp_of
 from slotwise.rdma.formats.weight_manifest import Count, Shape, TensorInfo
 
 T = TypeVar("T")
@@ -28,6 +30,8 @@ _ENTRY_FILES = (
 )
 _UNINDEXED_SHARDS = ("model.safetensors-*.safetensors", "consolidated-*.safetensors")
 _EXTRA = "extra_weights.safetensors"
+_OUR_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+_LFS_POINTER = b"version https://git-lfs"
 _SAMPLE_BYTES = 4096
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([^/]+)$")
 # Part of the store format: the fingerprint covers every tensor that this does not match.
@@ -54,28 +58,29 @@ class Checkpoint:
     """The headers of a model's or an adapter's folder. Opening reads no tensor.
 
     `name` and `revision` are the hub's for a snapshot in the hub cache; otherwise they are the
-    folder's name and None.
+    folder's name and None. With `partial`, shards that were never downloaded are left out.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *, partial: bool = False) -> None:
         self.folder = Path(os.path.abspath(Path(folder).expanduser()))
         if not self.folder.is_dir():
             raise ValueError(f"{folder} is not a folder")
+        self.stamp = folder_stamp(self.folder)
+        self.shards, homes = _find_shards(self.folder, partial)
         snapshot = _SNAPSHOT.search(self.folder.resolve().as_posix())
         self.name = snapshot[1].replace("--", "/") if snapshot else self.folder.name
-        self.revision = snapshot[2] if snapshot else None
-        self.shards, homes = _find_shards(self.folder)
+        self.revision = snapshot[2] if snapshot and not self._was_saved_over() else None
         self.tensors: dict[str, TensorInfo] = {}
         for index, shard in enumerate(self.shards):
             for tensor in _read_header(shard, index):
                 if homes is None or tensor.extra or homes.get(tensor.name) == shard.name:
                     self.tensors[tensor.name] = tensor
-        if absent := (homes or {}).keys() - self.tensors.keys():
+        if not partial and (absent := (homes or {}).keys() - self.tensors.keys()):
             raise ValueError(f"{folder}: the index names {min(absent)!r}, but its shard lacks it")
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of samples of every tensor but the experts, which a client never reads."""
+        """The store formats' digest of samples of every tensor but the experts."""
         digests: dict[str, bytes] = {}
         for shard, tensors in zip(self.shards, self._tensors_by_shard(), strict=True):
             with shard.open("rb") as file:
@@ -83,6 +88,16 @@ class Checkpoint:
                     if not EXPERT_TENSOR.search(tensor.name):
                         digests[tensor.name] = _sample_digest(file.fileno(), tensor)
         return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()
+
+    def checksums(self) -> Checksums:
+        """Of every block of every tensor. The files are read whole, once until they change."""
+        size = sum(tensor.len for tensor in self.tensors.values())
+        checksums = remembered(str(self.folder.resolve()), self.stamp, size, self._read_checksums)
+        return by_tensor(self.tensors.values(), checksums)
+
+    def check_unchanged(self) -> None:
+        if folder_stamp(self.folder) != self.stamp:
+            raise ValueError(f"{self.folder} was written to while it was being read")
 
     def read(self, tensor: TensorInfo) -> bytes:
         with self.shards[tensor.shard_index].open("rb") as file:
@@ -97,8 +112,26 @@ class Checkpoint:
         return self.read(tensor.rows(rows) if rows else tensor)
 
     def adapter_config(self) -> dict[str, Any] | None:
-        path = self.folder / "adapter_config.json"
-        return read_json(path, dict[str, Any]) if path.is_file() else None
+        return read_optional_json(self.folder / "adapter_config.json", dict[str, Any])
+
+    def _was_saved_over(self) -> bool:
+        """A snapshot is made of links, and saving puts a plain file in a shard's place."""
+        linked = (self.folder / "config.json").is_symlink()
+        return linked and not all(shard.is_symlink() for shard in self.shards)
+
+    def _read_checksums(self) -> bytes:
+        groups = self._tensors_by_shard()
+        spans = {
+            shard: [range(t.offset_in_shard, t.offset_in_shard + t.len, BLOCK_BYTES) for t in group]
+            for shard, group in zip(self.shards, groups, strict=True)
+        }
+        found = {
+            tensor.name: checksums
+            for group, of_shard in zip(groups, file_checksums(spans), strict=True)
+            for tensor, checksums in zip(group, of_shard, strict=True)
+        }
+        self.check_unchanged()
+        return b"".join(found[name] for name in self.tensors)
 
     def _tensors_by_shard(self) -> list[list[TensorInfo]]:
         groups: list[list[TensorInfo]] = [[] for _ in self.shards]
@@ -107,47 +140,60 @@ class Checkpoint:
         return groups
 
 
+def folder_stamp(folder: Path) -> str:
+    """It changes whenever the model or the adapter is saved again."""
+    return stamp_of(path for name in _OUR_FILES for path in folder.glob(name) if path.is_file())
+
+
 def _sample_digest(descriptor: int, tensor: TensorInfo) -> bytes:
-    shape = ",".join(map(str, tensor.shape))
-    digest = hashlib.sha256(f"{tensor.name}\0{tensor.dtype}\0{shape}\0".encode())
+    digest = hashlib.sha256(tensor.label())
     size = min(tensor.len, _SAMPLE_BYTES)
     for start in (0, (tensor.len - size) // 2, tensor.len - size):
         digest.update(os.pread(descriptor, size, tensor.offset_in_shard + start))
     return digest.digest()
 
 
-def _find_shards(folder: Path) -> tuple[list[Path], dict[str, str] | None]:
+def _find_shards(folder: Path, partial: bool) -> tuple[list[Path], dict[str, str] | None]:
     """The shards in upstream's order, and each tensor's file if an index says."""
-    extra = list(folder.glob(_EXTRA))
-    for entry in _entry_files(folder):
+    shards, homes = _main_shards(folder, partial)
+    if not (shards or partial):
+        raise ValueError(
+            f"{folder} has no model.safetensors, adapter_model.safetensors or "
+            f"model.safetensors.index.json{_advice_on_pickles(folder)}"
+        )
+    shards += folder.glob(_EXTRA)
+    return [shard for shard in shards if not partial or _is_downloaded(shard)], homes
+
+
+def _main_shards(folder: Path, partial: bool) -> tuple[list[Path], dict[str, str] | None]:
+    for entry in _entry_files(folder, partial):
         if entry.suffix != ".json":
-            return [entry, *extra], None
+            return [entry], None
         homes = read_json(entry, _Index).weight_map
         if names := sorted(set(homes.values()) - {_EXTRA}):
-            return [_named_file(entry, name) for name in names] + extra, homes
-    if shards := sorted(path for pattern in _UNINDEXED_SHARDS for path in folder.glob(pattern)):
-        return shards + extra, None
-    raise ValueError(
-        f"{folder} has no model.safetensors, adapter_model.safetensors or "
-        f"model.safetensors.index.json{_advice_on_pickles(folder)}"
-    )
+            return _named_files(entry, names, partial), homes
+    return sorted(path for pattern in _UNINDEXED_SHARDS for path in folder.glob(pattern)), None
 
 
-def _entry_files(folder: Path) -> list[Path]:
-    config, named = folder / "config.json", None
-    with suppress(OSError, ValueError):  # the tensors are served and packed without a config
-        named = read_json(config, _Config).transformers_weights
-    if named:
-        return [_named_file(config, named)]
+def _entry_files(folder: Path, partial: bool) -> list[Path]:
+    config = read_optional_json(folder / "config.json", _Config)
+    if config and config.transformers_weights:
+        return _named_files(folder / "config.json", [config.transformers_weights], partial)
     return [folder / name for name in _ENTRY_FILES if (folder / name).is_file()]
 
 
-def _named_file(naming: Path, name: str) -> Path:
-    if Path(name).name != name:
-        raise ValueError(f"{naming} names {name!r}, which is outside its folder")
-    if not naming.with_name(name).is_file():
-        raise ValueError(f"{naming} names {name!r}, which is missing")
-    return naming.with_name(name)
+def _named_files(naming: Path, names: list[str], partial: bool) -> list[Path]:
+    for name in names:
+        if Path(name).name != name:
+            raise ValueError(f"{naming} names {name!r}, which is outside its folder")
+        if not (partial or naming.with_name(name).is_file()):
+            raise ValueError(f"{naming} names {name!r}, which is missing")
+    return [path for path in map(naming.with_name, names) if path.is_file()]
+
+
+def _is_downloaded(shard: Path) -> bool:
+    with shard.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) != _LFS_POINTER
 
 
 def _advice_on_pickles(folder: Path) -> str:
@@ -190,7 +236,13 @@ def _read_header(shard: Path, index: int) -> list[TensorInfo]:
 
 
 def read_json(path: Path, kind: type[T]) -> T:
+    """Python writes a bare Infinity or NaN, which strict parsers refuse and its own takes."""
     try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
+        return msgspec.convert(json.loads(path.read_bytes()), kind)
     except (ValueError, RecursionError) as fault:
         raise ValueError(f"{path}: {fault}") from None
+
+
+def read_optional_json(path: Path, kind: type[T]) -> T | None:
+    """A link to nothing is a file that was lost, and is an error."""
+    return read_json(path, kind) if os.path.lexists(path) else None

@@ -24,6 +24,13 @@ LayerCount = Annotated[int, Meta(ge=1, le=wire.MAX_REGIONS)]
 ExpertCount = Annotated[int, Meta(ge=1, le=MAX_EXPERTS)]
 
 
+class SourceDigests(msgspec.Struct, frozen=True):
+    """Of every byte of the checkpoint's tensors: the store's, and those that are no expert's."""
+
+    experts: str
+    others: str
+
+
 class PackedManifest(msgspec.Struct, frozen=True, dict=True, kw_only=True):
     """A store that `pack` made. It lacks keys that an upstream client needs, on purpose."""
 
@@ -42,6 +49,7 @@ class PackedManifest(msgspec.Struct, frozen=True, dict=True, kw_only=True):
     file_tag: Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
     source_tensors: list[str]
     checksums: list[list[U32]]
+    source_digests: SourceDigests | None = None
 
     def __post_init__(self) -> None:
         _check_stride(self.layout)
@@ -71,9 +79,8 @@ class PackedManifest(msgspec.Struct, frozen=True, dict=True, kw_only=True):
 
     def header_with(self, layer: int, expert: int, checksum: int) -> bytes:
         sizes = self.inter, self.hidden
-        return PACKED_HEADER.pack(
-            PACKED_MAGIC, self.format_version, layer, expert, *sizes, checksum
-        )
+        fields = PACKED_MAGIC, self.format_version, layer, expert, *sizes, checksum
+        return PACKED_HEADER.pack(*fields).ljust(records.HEADER_BYTES, b"\0")
 
 
 class DenseManifest(PackedManifest, frozen=True, kw_only=True):

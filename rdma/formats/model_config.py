@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from slotwise.rdma.formats.checkpoint import MODELOPT_CONFIG, read_json
+from slotwise.rdma.formats.checkpoint import MODELOPT_CONFIG, read_optional_json
 
 LAYER = r"(?:^|\.)(?:layers|blocks)\.(?P<layer>\d+)\."
 _DRAFT_HEAD = re.compile(r"(?:^|\.)mtp(?:_\w+)?\.")
@@ -17,24 +17,22 @@ def layer_number(name: str) -> int | None:
 
 
 class ModelConfig:
-    """`config.json`, with the language model's keys on top. It may be empty, damaged or absent."""
+    """`config.json`, with the language model's keys on top. It may be absent."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        try:
-            whole = read_json(folder / "config.json", dict[str, Any])
-        except (OSError, ValueError):
-            whole = {}
+        whole = read_optional_json(folder / "config.json", dict[str, Any]) or {}
         text = whole.get("text_config")
         text = text if isinstance(text, dict) else {}
         self._keys = whole | {key: value for key, value in text.items() if value is not None}
 
     @property
     def quantization(self) -> dict[str, Any] | None:
-        if isinstance(stated := self._keys.get("quantization_config"), dict) and stated:
-            return stated
-        beside = self._folder / MODELOPT_CONFIG
-        return read_json(beside, dict[str, Any]) if beside.is_file() else None
+        if not (stated := self._keys.get("quantization_config")):
+            return read_optional_json(self._folder / MODELOPT_CONFIG, dict[str, Any])
+        if not isinstance(stated, dict):
+            raise ValueError(f"{self._folder / 'config.json'}: quantization_config is no object")
+        return stated
 
     def loads(self, expert_tensor: str) -> bool:
         """A multi-token-prediction block is saved as one layer more, or under `mtp`."""

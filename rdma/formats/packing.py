@@ -22,21 +22,16 @@ from slotwise.rdma.formats.expert_manifest import (
     DenseManifest,
     FieldsManifest,
     PackedManifest,
+    SourceDigests,
     StatedField,
     StoreManifest,
 )
 from slotwise.rdma.formats.expert_reader import ExpertReader
 from slotwise.rdma.formats.model_config import ModelConfig
 from slotwise.rdma.formats.moe_tensors import find_experts
-from slotwise.rdma.formats.provenance import fingerprint, sample_size
+from slotwise.rdma.formats.provenance import fingerprint, sample_size, source_digests
 from slotwise.rdma.formats.quantizing import SCHEMES
-from slotwise.rdma.formats.records import (
-    HEADER_BYTES,
-    Piece,
-    checksum_of,
-    dense_layout,
-    fields_layout,
-)
+from slotwise.rdma.formats.records import Piece, checksum_of, dense_layout, fields_layout
 from slotwise.rdma.formats.schemes import DENSE, PROJECTIONS, Scheme, Shapes
 from slotwise.rdma.formats.store import MANIFEST, ExpertStore
 
@@ -67,6 +62,9 @@ def pack(
     with _claim(folder):
         parts = [folder / f"experts_{layer:05}.part" for layer in range(len(moe.layers))]
         manifest = _with_checksums(draft, _write_layers(reader, draft, parts, progress))
+        digests = source_digests(checkpoint.tensors, checkpoint.checksums(), moe.names)
+        manifest = msgspec.structs.replace(manifest, source_digests=digests)
+        checkpoint.check_unchanged()
         for layer, part in enumerate(parts):
             part.replace(folder / manifest.file_name(layer))
         _write(folder / "manifest.part", [msgspec.json.encode(manifest)])
@@ -90,8 +88,7 @@ def _write_layers(
         if (body := draft.layout.body(reader.fields(model_layer, expert))) is None:
             raise ValueError(f"expert {expert} of layer {model_layer} is unlike the first expert")
         checksums[layer].append(checksum_of(body))
-        header = draft.header_with(layer, expert, checksums[layer][-1])
-        return [header.ljust(HEADER_BYTES, b"\0"), *body]
+        return [draft.header_with(layer, expert, checksums[layer][-1]), *body]
 
     def pieces(layer: int) -> Iterator[Piece]:
         for expert in range(count):
@@ -123,6 +120,7 @@ def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> StoreManifest:
         "file_tag": "0" * 16,
         "source_tensors": moe.names,
         "checksums": [[0xFFFFFFFF] * moe.num_experts] * len(moe.layers),
+        "source_digests": SourceDigests("0" * 64, "0" * 64),
     }
     if fits_format_1:
         return DenseManifest(fingerprint=checkpoint.fingerprint, **keys)

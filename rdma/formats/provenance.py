@@ -1,29 +1,41 @@
-"""Whether a store holds a checkpoint's experts, told by a sample of whole experts."""
+"""Whether a store holds a checkpoint's experts, byte for byte."""
 
 import hashlib
-import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from slotwise.rdma.formats.expert_manifest import DenseManifest, FieldsManifest, StoreManifest
+from slotwise.rdma.formats.checkpoint import EXPERT_TENSOR
+from slotwise.rdma.formats.checksums import Checksums, tensors_digest
+from slotwise.rdma.formats.expert_manifest import FieldsManifest, SourceDigests, StoreManifest
 from slotwise.rdma.formats.expert_reader import ExpertReader
-from slotwise.rdma.formats.model_config import layer_number
+from slotwise.rdma.formats.model_config import ModelConfig, layer_number
 from slotwise.rdma.formats.moe_tensors import (
     Layer,
     MoeTensors,
     ReadRows,
     by_layer,
     find_experts,
+    is_expert_weight,
     matrices_of,
 )
 from slotwise.rdma.formats.records import checksum_of
+from slotwise.rdma.formats.schemes import DENSE
 from slotwise.rdma.formats.weight_manifest import TensorInfo
 
 SAMPLE_BYTES = 256 << 20
 _LEAST_IN_A_LAYER = 2
 
 
+def source_digests(
+    tensors: Mapping[str, TensorInfo], checksums: Checksums, packed: Iterable[str]
+) -> SourceDigests:
+    """`packed` names the tensors that became the store's experts."""
+    experts = (tensors[name] for name in packed if name in tensors)
+    others = (t for n, t in tensors.items() if not (is_expert_weight(n) or EXPERT_TENSOR.search(n)))
+    return SourceDigests(tensors_digest(experts, checksums), tensors_digest(others, checksums))
+
+
 def sample_size(layers: int, experts: int, expert_bytes: int) -> int:
-    """How many experts of each layer to look at."""
+    """How many experts of each layer format 2's fingerprint covers."""
     return min(max(SAMPLE_BYTES // (layers * expert_bytes), _LEAST_IN_A_LAYER), experts)
 
 
@@ -43,17 +55,23 @@ def fingerprint(
 
 
 def difference(
-    store: StoreManifest, tensors: Mapping[str, TensorInfo], read: ReadRows
+    store: StoreManifest,
+    tensors: Mapping[str, TensorInfo],
+    read: ReadRows,
+    config: ModelConfig | None = None,
 ) -> str | None:
-    """How the experts among `tensors` are not those that the store was made from."""
+    """How the experts among `tensors` are not the store's. It reads them all, and no record."""
     if isinstance(store, FieldsManifest):
         layers = by_layer([tensors[name] for name in store.source_tensors if name in tensors])
         sizes = store.num_experts, store.fingerprint_experts
-        same = fingerprint(store.base_fingerprint, layers, *sizes, read) == store.fingerprint
-        return None if same else "their experts differ"
+        if fingerprint(store.base_fingerprint, layers, *sizes, read) != store.fingerprint:
+            return "their experts differ"
+        if store.fingerprint_experts == store.num_experts:
+            return None
     stored = set(store.moe_layer_to_model_layer)
     try:
-        moe = find_experts("it", {n: t for n, t in tensors.items() if layer_number(n) in stored})
+        theirs = {name: tensor for name, tensor in tensors.items() if layer_number(name) in stored}
+        moe = find_experts("it", theirs, config)
     except ValueError:
         return "their experts differ in form"
     found = differing_expert(store, moe, read)
@@ -61,21 +79,20 @@ def difference(
 
 
 def differing_expert(
-    store: DenseManifest, moe: MoeTensors, read: ReadRows
+    store: StoreManifest, moe: MoeTensors, read: ReadRows
 ) -> tuple[int, int] | None:
-    """The model layer and expert of a sampled record that the checkpoint would not pack to.
+    """The model layer and expert of the first record that the checkpoint would not pack to.
 
-    Format 1's fingerprint leaves the experts out, so its checksums stand in. A layer that only
-    the store has is one that the model never runs.
+    A layer that only the store has is one that the model never runs.
     """
-    count = sample_size(store.num_moe_layers, store.num_experts, store.record_stride)
-    reader = ExpertReader(moe, read)
+    was_rounded = moe.shipped.scheme == DENSE != store.scheme
+    reader = ExpertReader(moe, read, store.scheme if was_rounded else None)
     for layer, checksums in zip(store.moe_layer_to_model_layer, store.checksums, strict=True):
         if layer not in moe.layers:
             continue
-        for expert in sorted(random.Random(layer).sample(range(store.num_experts), count)):
+        for expert, checksum in enumerate(checksums):
             fields = reader.fields(layer, expert) if expert < moe.num_experts else {}
             body = store.layout.body(fields)
-            if body is None or checksum_of(body) != checksums[expert]:
+            if body is None or checksum_of(body) != checksum:
                 return layer, expert
     return None

@@ -48,11 +48,12 @@ WHOLE = Shard(0, 1)
 
 
 class Holding(NamedTuple):
-    """`digest` is the whole store's `sample_digest`, where its manifest has no checksums."""
+    """Where the manifest has no checksums, `digest` and `checksums` are the whole store's."""
 
     manifest: ExpertManifest
     shard: Shard = WHOLE
     digest: str = ""
+    checksums: bytes = b""
 
     @property
     def experts(self) -> range:
@@ -69,6 +70,7 @@ class Holding(NamedTuple):
                 "format_version": f"shard {self.shard}",
                 "experts": [self.experts.start, self.experts.stop],
                 "digest": self.digest,
+                "checksums": self.checksums,
                 "store": msgspec.Raw(store),
             }
         )
@@ -81,7 +83,8 @@ class Holding(NamedTuple):
         stated = wire.decode_json(data, _ShardManifest)
         manifest = decode_expert_manifest(bytes(stated.store))
         try:
-            holding = cls(manifest, Shard.parse(version.removeprefix("shard ")), stated.digest)
+            shard = Shard.parse(version.removeprefix("shard "))
+            holding = cls(manifest, shard, stated.digest, stated.checksums)
             if holding.experts != range(*stated.experts):
                 raise ValueError(f"{version} does not hold the experts {list(stated.experts)}")
         except ValueError as fault:
@@ -97,10 +100,11 @@ class _ShardManifest(msgspec.Struct):
     experts: tuple[int, int]
     digest: str
     store: msgspec.Raw
+    checksums: bytes = b""
 
 
 def sample_digest(paths: Iterable[Path]) -> str:
-    """Tells a copy of files that have no checksums from another model of the same shape."""
+    """The protocol's `digest`, by which servers that offer no checksums are compared."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from slotwise.rdma.errors import PeerError
 from slotwise.rdma.formats import wire
+from slotwise.rdma.formats.checksums import file_checksums
 from slotwise.rdma.formats.expert_manifest import ExpertManifest, PackedManifest
+from slotwise.rdma.formats.memo import remembered, stamp_of
 from slotwise.rdma.formats.records import HEADER_BYTES
 from slotwise.rdma.formats.shards import WHOLE, Holding, Shard, sample_digest
 
@@ -45,9 +47,21 @@ class ExpertStore:
         return (expert - self._first) * self.manifest.layout.stride
 
     def holding(self) -> Holding:
-        known = isinstance(self.manifest, PackedManifest) or self._on_disk.shard != WHOLE
-        digest = self._on_disk.digest if known else sample_digest(self.files)
+        digest = sample_digest(self.files) if self._lacks_checksums() else self._on_disk.digest
         return Holding(self.manifest, self.shard, digest)
+
+    def added_checksums(self) -> bytes:
+        """Of each whole record, for a store that carries none. All its shards must share them."""
+        if not self._lacks_checksums():
+            return self._on_disk.checksums
+        records = [range(0, self.layer_bytes, self.manifest.layout.stride)]
+
+        def read() -> bytes:
+            return b"".join(layer for [layer] in file_checksums(dict.fromkeys(self.files, records)))
+
+        stamp = stamp_of([self.folder / MANIFEST, *self.files])
+        size = len(self.files) * self.layer_bytes
+        return remembered(str(self.folder.resolve() / MANIFEST), stamp, size, read)
 
     def split(self, folder: str | os.PathLike[str]) -> None:
         """Copy the shard's records to a new folder, which appears whole or not at all."""
@@ -61,7 +75,8 @@ class ExpertStore:
             (draft := Path(scratch, "shard")).mkdir()
             for path in self.files:
                 _copy_span(path, self.span, draft / path.name)
-            (draft / MANIFEST).write_bytes(self.holding().encode())
+            holding = self.holding()._replace(checksums=self.added_checksums())
+            (draft / MANIFEST).write_bytes(holding.encode())
             draft.replace(target)
 
     def check_sizes(self) -> None:
@@ -104,6 +119,9 @@ class ExpertStore:
         if size > self.layer_bytes:
             yield self.experts[-1], f"{path.name} goes on past its last record"
 
+    def _lacks_checksums(self) -> bool:
+        return not isinstance(self.manifest, PackedManifest) and self._on_disk.shard == WHOLE
+
 
 def _fault(
     manifest: ExpertManifest, layer: int, expert: int, file: BufferedReader, piece: memoryview
@@ -111,7 +129,7 @@ def _fault(
     """What is wrong with the record at which `file` stands. It is read through `piece`."""
     header, expected = file.read(HEADER_BYTES), manifest.header(layer, expert)
     if isinstance(manifest, PackedManifest):
-        expected, checksum = expected.ljust(HEADER_BYTES, b"\0"), 0
+        checksum = 0
         for left in range(manifest.layout.stride - HEADER_BYTES, 0, -len(piece)):
             checksum = zlib.crc32(piece[: file.readinto(piece[:left])], checksum)
         if checksum != manifest.checksums[layer][expert]:

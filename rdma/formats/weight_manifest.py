@@ -33,6 +33,10 @@ class TensorInfo(msgspec.Struct, frozen=True, gc=False):
             return f"tensor {self.name!r} is {self.dtype} {list(self.shape)} in {self.len} bytes"
         return None
 
+    def label(self) -> bytes:
+        """The name, dtype and shape, as digests take them in."""
+        return f"{self.name}\0{self.dtype}\0{','.join(map(str, self.shape))}\0".encode()
+
     def rows(self, part: slice) -> Self:
         """`tensor[part]`, which is one span of the file."""
         if not (isinstance(part, slice) and part.step in (None, 1)):
@@ -55,6 +59,7 @@ class Source(msgspec.Struct, frozen=True):
     revision: str | None
     fingerprint: str
     adapter_config: dict[str, Any] | None
+    adapter_config_json: str | None = None  # strict JSON turns Infinity and NaN into null
 
 
 class WeightManifest(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -25,7 +25,7 @@ MAX_TRAFFIC_CLASS, MAX_SERVICE_LEVEL = 255, 15
 MAX_MODEL_NAME = 8192
 MAX_EXPERT_MANIFEST = 16 << 20
 MAX_WEIGHT_MANIFEST = 256 << 20
-MAX_OFFER = 4096  # room that a manifest leaves for its server's offer
+MAX_OFFER = 4096  # room that a manifest leaves for its server's offer, beside the checksums
 
 OK, REFUSED = b"\x00", b"\x01"
 LENGTH = struct.Struct("<I")
@@ -60,8 +60,9 @@ class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
 
     rails: list[RailOffer | None]  # None keeps the place of a rail that is down
     stamp: str  # changes when files change in a way that the manifest would not show
-    digest: str = ""  # of files that have no checksums; the same for every copy of them
+    digest: str = ""  # of samples of files that carry no checksums; the same for every copy
     piece_bytes: Annotated[int, Meta(ge=1)] | None = None  # the longest region, in mode 0x82
+    checksums: bytes = b""  # for those files: a CRC-32 of each record, or each block of a tensor
 
 
 class _Offered(msgspec.Struct):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
 from slotwise.rdma.errors import NoVerbs, PeerError
 from slotwise.rdma.formats import wire
@@ -30,6 +30,16 @@ class ServerOptions(TypedDict, total=False):
     handshake_timeout: float
     traffic_class: int | None  # for each rail that names none; None: as each client asks
     service_level: int | None
+
+
+class Served(NamedTuple):
+    """One version of a store or a model, and what a client is told of it."""
+
+    export: Export
+    manifest: bytes
+    stamp: str
+    digest: str
+    checksums: bytes
 
 
 class Server(ABC):
@@ -88,12 +98,13 @@ class Server(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_files(self) -> None:  # noqa: B027
-        """Slow checks, which run once the options have passed and before any client is heard."""
+    @abstractmethod
+    def _check_files(self) -> None:
+        """Slow reading, done once the options have passed and before any client is heard."""
 
     @abstractmethod
-    def _greet(self, channel: Channel) -> Export:
-        """Speak the tier's protocol up to the mode byte, and return what the client wants."""
+    def _choose(self, channel: Channel) -> Served:
+        """Hear what the client wants, and retain its export."""
 
     @abstractmethod
     def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None: ...
@@ -115,7 +126,14 @@ class Server(ABC):
             self.no_verbs_reason = str(fault)
 
     def _serve(self, channel: Channel) -> None:
-        export = self._greet(channel)
+        served = self._choose(channel)
+        try:
+            self._send_manifest(channel, served)
+            self._answer(channel, served.export)
+        finally:
+            served.export.release()
+
+    def _answer(self, channel: Channel, export: Export) -> None:
         mode = channel.read(1)[0]
         if mode in (wire.Mode.VERBS, wire.Mode.VERBS_WITH_MTU, wire.Mode.VERBS_IN_PIECES):
             if not self._devices:
@@ -126,10 +144,11 @@ class Server(ABC):
         else:
             self._serve_tcp(channel, mode, export)
 
-    def _send_manifest(self, channel: Channel, body: bytes, stamp: str, digest: str) -> None:
+    def _send_manifest(self, channel: Channel, served: Served) -> None:
         rails = [offer_rail(device) for device in self._devices]
-        offer = wire.Offer(rails, stamp, digest, piece_bytes(self._devices) if rails else None)
-        channel.send(*wire.encode_manifest(body, offer))
+        pieces = piece_bytes(self._devices) if rails else None
+        offer = wire.Offer(rails, served.stamp, served.digest, pieces, served.checksums)
+        channel.send(*wire.encode_manifest(served.manifest, offer))
 
     def _close_devices(self) -> None:
         while self._devices:

@@ -8,7 +8,7 @@ from slotwise.rdma.formats import wire
 from slotwise.rdma.formats.expert_manifest import PackedManifest
 from slotwise.rdma.formats.shards import Shard
 from slotwise.rdma.formats.store import ExpertStore
-from slotwise.rdma.server.base import Server, ServerOptions
+from slotwise.rdma.server.base import Served, Server, ServerOptions
 from slotwise.rdma.server.exports import Export
 from slotwise.rdma.transport.address import EXPERT_PORT, Address
 from slotwise.rdma.transport.channel import Channel
@@ -36,20 +36,20 @@ class ExpertServer(Server):
         self._store.check_sizes()
         self.manifest = self._store.manifest
         self.shard, self.experts = str(self._store.shard), self._store.experts
-        holding = self._store.holding()
-        self._manifest_json, self._digest = holding.encode(), holding.digest
         super().__init__(address, [self._store.files], self._store.span, **options)
 
     def _check_files(self) -> None:
         if self._verify:
             self._store.check_records()
-
-    def _greet(self, channel: Channel) -> Export:
-        [export] = self._exports
+        [export], holding = self._exports, self._store.holding()
         # Checksums identify our own stores, so a copy or a second pack counts as unchanged.
         stamp = "" if isinstance(self.manifest, PackedManifest) else export.stamp
-        self._send_manifest(channel, self._manifest_json, stamp, self._digest)
-        return export
+        checksums = self._store.added_checksums() if self._verify else b""
+        self._served = Served(export, holding.encode(), stamp, holding.digest, checksums)
+
+    def _choose(self, channel: Channel) -> Served:
+        self._served.export.retain()
+        return self._served
 
     def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None:
         if mode != wire.Mode.TCP_RECORDS:

@@ -6,9 +6,11 @@ import logging
 import mmap
 import os
 import resource
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +23,10 @@ _SPARE_FILES = 8  # for the devices and a first few clients
 
 
 class Export:
-    """The files of one store or model. Of each, verbs reach only `span`, by default all."""
+    """The files of one store or model. Of each, verbs reach only `span`, by default all.
+
+    They stay open until their server and every client that it gave them to have called `release`.
+    """
 
     def __init__(self, paths: Sequence[Path], span: range | None = None) -> None:
         with ExitStack() as opened:
@@ -36,8 +41,22 @@ class Export:
         self.stamp = hashlib.sha256(repr(self._versions).encode()).hexdigest()[:16]
         self.regions: dict[Device, list[tuple[int, int]]] = {}
         self._maps: list[np.ndarray] = []
-        self._registrations: list[object] = []
+        self._registrations: list[Any] = []
         self._reported: set[int] = set()
+        self._users = 1
+        self._lock = threading.Lock()
+
+    def retain(self) -> None:
+        with self._lock:
+            self._users += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for registration in self._registrations:
+                    registration.close()
+                self.close()
 
     @property
     def one_region_a_file(self) -> bool:
@@ -80,7 +99,7 @@ class Export:
             self._register(devices, needed, mmap.MAP_PRIVATE)
 
     def unmap(self) -> None:
-        """Call once the devices are closed: until then the adapter may read the mappings."""
+        """Call once the regions are closed: until then the adapter may read the mappings."""
         self._registrations.clear()
         self._maps.clear()
 

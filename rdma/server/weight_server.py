@@ -1,20 +1,23 @@
 """The server of the weight and LoRA tiers."""
 
+import json
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack
 
 import msgspec
 
-from slotwise.rdma.errors import PeerError
+from slotwise.rdma.errors import NoVerbs, PeerError
 from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.checkpoint import Checkpoint
+from slotwise.rdma.formats.checkpoint import Checkpoint, folder_stamp
 from slotwise.rdma.formats.shards import sample_digest
 from slotwise.rdma.formats.weight_manifest import Source, WeightManifest
-from slotwise.rdma.server.base import Server, ServerOptions
-from slotwise.rdma.server.exports import Export
+from slotwise.rdma.server.base import Served, Server, ServerOptions
+from slotwise.rdma.server.exports import Export, make_room_for_files
 from slotwise.rdma.transport.address import WEIGHT_PORT, Address
 from slotwise.rdma.transport.channel import Channel
 
@@ -26,6 +29,8 @@ class WeightServer(Server):
 
     `names` lists what each folder is served as: its own name or, where two share one, as much of
     its path as tells them apart. A request is only ever looked up among them.
+
+    A client gets a folder as it is when that client connects, and keeps those files.
     """
 
     def __init__(
@@ -44,18 +49,43 @@ class WeightServer(Server):
             next(name for name, at in self._places.items() if at == place)
             for place in range(len(checkpoints))
         ]
-        self._manifests = [_encode_manifest(checkpoint) for checkpoint in checkpoints]
-        self._digests = [sample_digest(checkpoint.shards) for checkpoint in checkpoints]
+        self._checkpoints = checkpoints
+        self._locks = [threading.Lock() for _ in checkpoints]
         super().__init__(address, [checkpoint.shards for checkpoint in checkpoints], **options)
 
-    def _greet(self, channel: Channel) -> Export:
+    def _check_files(self) -> None:
+        self._served = list(map(_describe, self._checkpoints, self._exports))
+
+    def _choose(self, channel: Channel) -> Served:
         name = wire.read_model_request(channel.read)
         place = self._places.get(name.rstrip("/"))
         if place is None:
             raise PeerError(f"it asked for {name[:200]!r}, which is not served here")
-        export = self._exports[place]
-        self._send_manifest(channel, self._manifests[place], export.stamp, self._digests[place])
-        return export
+        with channel.pause_deadline(), self._locks[place]:
+            try:
+                self._follow_folder(place)
+            except (OSError, ValueError, NoVerbs) as fault:
+                raise PeerError(f"{name!r} has changed, and cannot be served: {fault}") from None
+            self._served[place].export.retain()
+            return self._served[place]
+
+    def _follow_folder(self, place: int) -> None:
+        """Opens the folder again if it was saved again. One that is gone has nothing newer."""
+        folder = self._checkpoints[place].folder
+        if not folder.exists() or folder_stamp(folder) == self._checkpoints[place].stamp:
+            return
+        checkpoint = Checkpoint(folder)
+        make_room_for_files(len(checkpoint.shards), wanted=4 * len(checkpoint.shards))
+        with ExitStack() as on_failure:
+            export = Export(checkpoint.shards)
+            on_failure.callback(export.release)
+            served = _describe(checkpoint, export)
+            if self._devices:
+                export.register(self._devices, len(self._devices) * sum(export.sizes))
+            on_failure.pop_all()
+        self._exports[place].release()
+        self._checkpoints[place], self._exports[place] = checkpoint, export
+        self._served[place] = served
 
     def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None:
         if mode != wire.Mode.TCP_SPANS:
@@ -64,7 +94,7 @@ class WeightServer(Server):
         while True:
             shard, offset, length = wire.SPAN_REQUEST.unpack(channel.read(wire.SPAN_REQUEST.size))
             known = shard < len(export.sizes) and 0 < length <= export.sizes[shard] - offset
-            # Unlike a record, a span has no header by which its client could tell other bytes.
+            # A client that takes no checksums could not tell other bytes.
             if known and export.reaches(shard, offset + length) and not export.rewritten(shard):
                 channel.send_file(wire.OK, export.descriptors[shard], offset, length)
             else:
@@ -92,25 +122,30 @@ def _tails(folder: Path) -> list[str]:
     return ["/".join(folder.parts[-count:]) for count in range(2, len(folder.parts))]
 
 
-def _encode_manifest(checkpoint: Checkpoint) -> bytes:
+def _describe(checkpoint: Checkpoint, export: Export) -> Served:
     if len(checkpoint.shards) > wire.MAX_REGIONS:
         raise ValueError(f"{checkpoint.folder} is over the limit of {wire.MAX_REGIONS} shards")
+    adapter = checkpoint.adapter_config()
     manifest = WeightManifest(
         version=1,
         model_id=str(checkpoint.folder),
         shard_files=[shard.name for shard in checkpoint.shards],
-        shard_lens=[shard.stat().st_size for shard in checkpoint.shards],
+        shard_lens=export.sizes,
         tensors=list(checkpoint.tensors.values()),
         slotwise_source=Source(
             checkpoint.name,
             checkpoint.revision,
             checkpoint.fingerprint,
-            checkpoint.adapter_config(),
+            adapter,
+            None if adapter is None else json.dumps(adapter),
         ),
     )
-    body = msgspec.json.encode(manifest)
-    if len(body) + wire.MAX_OFFER > wire.MAX_WEIGHT_MANIFEST:
+    body, checksums = msgspec.json.encode(manifest), b"".join(checkpoint.checksums().values())
+    in_base64 = len(checksums) * 4 // 3
+    if len(body) + in_base64 + wire.MAX_OFFER > wire.MAX_WEIGHT_MANIFEST:
         raise ValueError(
             f"{checkpoint.folder} needs a manifest of over {wire.MAX_WEIGHT_MANIFEST >> 20} MiB"
         )
-    return body
+    served = Served(export, body, export.stamp, sample_digest(checkpoint.shards), checksums)
+    checkpoint.check_unchanged()  # so all of this is of the files that `export` has open
+    return served

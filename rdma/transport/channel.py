@@ -7,7 +7,8 @@ import socket
 import ssl
 import struct
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
 from slotwise.rdma.errors import LinkLost
@@ -66,6 +67,14 @@ class Channel:
     @property
     def in_handshake(self) -> bool:
         return self._deadline is not None
+
+    @contextmanager
+    def pause_deadline(self) -> Iterator[None]:
+        """For this end's own work, which the peer must not be cut off for."""
+        assert self._deadline
+        left = self._deadline.left()
+        yield
+        self._deadline.renew(left)
 
     def end_handshake(self) -> None:
         """Lift the deadline: a server waits for its client's next request as long as it lives."""

@@ -1,5 +1,6 @@
 """What the two transports have in common."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
@@ -10,7 +11,8 @@ from slotwise.rdma.transport.memory import Memory
 class Read(msgspec.Struct, eq=False):
     """Copy `length` bytes from `source` in the server's `region` to `target` in `memory`.
 
-    `expert` decides which shard has it. `retried` marks one that another replica has refused.
+    `expert` decides which shard has it. `blocks` are its parts that have checksums: each
+    one's start and end in `region`, and its CRC-32.
     """
 
     region: int
@@ -19,8 +21,9 @@ class Read(msgspec.Struct, eq=False):
     memory: Memory
     target: int
     expert: int = 0
+    blocks: Sequence[tuple[int, int, int]] = ()
     refused: bool = False
-    retried: bool = False
+    faults: tuple[tuple[str, str], ...] = ()  # each server that has failed it, and how
 
 
 class Link(Protocol):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -15,7 +15,9 @@ from slotwise.rdma import ExpertClient, PeerError, WeightClient
 from slotwise.rdma.formats.moe_tensors import is_expert_weight
 from slotwise.serving.plugins.options import Options
 from slotwise.serving.plugins.served_tensor import ServedTensor, Usage
-from slotwise.serving.streaming.sources import Weights, config_folder, open_weights, weights_of
+from slotwise.serving.streaming.matching import require_own_store, require_own_weights
+from slotwise.serving.streaming.sources import config_folder, open_weights
+from slotwise.serving.streaming.weights import Weights, served_weights
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -34,26 +36,34 @@ class Target:
     tp_size: int = 1
     has_every_layer: bool = True  # and every expert
 
+    def folder(self) -> Path | None:
+        """The model's folder, or its snapshot in the hub cache. It downloads nothing."""
+        if os.path.isdir(self.path):
+            return Path(self.path)
+        config = try_to_load_from_cache(self.path, "config.json", revision=self.revision)
+        return Path(config).parent if isinstance(config, str) else None
+
 
 def connect(options: Options, target: Target) -> WeightClient:
     """Asks for a hub model by its hub name, and for a folder by the folder's name."""
     assert options.address is not None
-    name, commit = target.path, None
-    if os.path.isdir(name):
-        name = os.path.basename(os.path.abspath(name))
-    elif config := try_to_load_from_cache(name, "config.json", revision=target.revision):
-        commit = Path(str(config)).parent.name
+    is_local, folder = os.path.isdir(target.path), target.folder()
+    name = os.path.basename(os.path.abspath(target.path)) if is_local else target.path
     if options.name and not target.is_draft:
-        name, commit = options.name, None
-    client = WeightClient(
-        options.address, name, options.transport, options.timeout, rails=options.rails
-    )
-    if commit and client.revision and commit != client.revision:
-        client.close()
-        raise ValueError(
-            f"{client.address} holds {name} at revision {client.revision}, "
-            f"and the engine has the config of {commit}"
+        name, folder = options.name, None  # the user has chosen other weights than the folder's
+    with ExitStack() as on_failure:
+        client = WeightClient(
+            options.address, name, options.transport, options.timeout, rails=options.rails
         )
+        on_failure.enter_context(client)
+        if folder and not is_local and client.revision not in (None, folder.name):
+            raise ValueError(
+                f"{client.address} holds {name} at revision {client.revision}, "
+                f"and the engine has the config of {folder.name}"
+            )
+        if folder:
+            require_own_weights(served_weights(client), folder)
+        on_failure.pop_all()
     return client
 
 
@@ -70,9 +80,10 @@ def load_weights(
     on_demand = (target.tp_size > 1 or not target.has_every_layer) and not deferred
     usages: dict[str, Usage] = {}
     with _opened(options, target) as (weights, client):
-        holder = f"{client.name} at {client.address}" if client else target.path
+        holder = weights.place if client else target.path
         if experts:
-            weights.require_source_of(experts, f"the expert store at {experts.address}")
+            store = f"the expert store at {experts.address}"
+            require_own_store(experts, store, weights, target.folder())
         names = [name for name in weights.tensors if not (experts and is_expert_weight(name))]
         if client is None:
             source = _whole(weights.load(set(names).__contains__).items(), usages)
@@ -99,7 +110,7 @@ def _opened(options: Options, target: Target) -> Iterator[tuple[Weights, WeightC
             yield files, None
     else:
         with connect(options, target) as client:
-            yield weights_of(client), client
+            yield served_weights(client), client
 
 
 def _whole(tensors: Iterable[tuple[str, torch.Tensor]], usages: dict[str, Usage]) -> NamedTensors:

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from slotwise.rdma.formats.model_config import ModelConfig
+from slotwise.rdma.formats.moe_tensors import is_expert_weight
 from slotwise.rdma.formats.shipped import PLAIN, Shipped, UnknownScheme, shipped_as
 from slotwise.rdma.transport.address import WEIGHT_PORT, Address, Addresses
 from slotwise.serving.drop_in.attachment import attach
@@ -18,6 +19,7 @@ from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models.expert_layers import experts_modules, place_layers, ready_to_stream
 from slotwise.serving.streaming.cached_experts import count_slots
 from slotwise.serving.streaming.experts import StreamedExperts, stream_experts
+from slotwise.serving.streaming.matching import require_own_store
 from slotwise.serving.streaming.outline import Outline, auto_class_for, on_the_host
 from slotwise.serving.streaming.sources import (
     Connection,
@@ -78,7 +80,7 @@ def load_model(
         top_k = getattr(outline.model.config.get_text_config(), "num_experts_per_tok", 1)
         slots = count_slots(expert_cache, client, top_k, device)
         with open_weights(weights, name, folder, **connection) as source:
-            source.require_source_of(client, f"the expert store at {experts}")
+            require_own_store(client, f"the expert store at {experts}", source, folder)
             model = outline.filled(source, hollow=[layer.path for layer in layers])
         streamed = StreamedExperts(client, slots, device, on_failure.pop_all(), model.dtype)
         on_failure.callback(streamed.close)
@@ -101,9 +103,13 @@ def _local_model(
                 return Outline(name, folder, dtype, shipped).filled(source)
         auto_class = auto_class_for(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     with finding(name), on_the_host():
-        return auto_class.from_pretrained(
-            name, dtype=dtype, revision=revision, trust_remote_code=False
+        model, report = auto_class.from_pretrained(
+            name, dtype=dtype, revision=revision, trust_remote_code=False, output_loading_info=True
         )
+    # A streamed model is saved without its experts, and transformers would make up random ones.
+    if missing := sorted(filter(is_expert_weight, report["missing_keys"])):
+        raise ValueError(f"{name} has no {missing[0]}: name the store that holds its experts")
+    return model
 
 
 def _shipped(folder: Path) -> Shipped:

@@ -20,7 +20,7 @@ from slotwise.rdma.formats.shipped import Shipped
 from slotwise.serving.models.expert_layers import experts_modules
 from slotwise.serving.models.kv_scales import keep_kv_scales, kv_scales_in
 from slotwise.serving.streaming.expanding import expand_in_place
-from slotwise.serving.streaming.sources import Weights
+from slotwise.serving.streaming.weights import Weights
 
 
 def auto_class_for(config: PreTrainedConfig) -> Any:

@@ -147,6 +147,18 @@ def test_another_model_is_not_taken_for_this_one(serve):
         connect(Options(server.address), Target("other"))
 
 
+def test_another_run_of_the_same_name_is_refused_unless_it_is_named(serve, tensors, tmp_path):
+    own = tmp_path / "run2" / "model"
+    own.mkdir(parents=True)
+    save_file(tensors, own / "model.safetensors")
+    tensors["down"][3, 5] += 1
+    with serve() as server:
+        with pytest.raises(ValueError, match="their weights differ, as down does"):
+            connect(Options(server.address), Target(str(own)))
+        with connect(Options(server.address, name="model"), Target(str(own))) as client:
+            assert torch.equal(client.load()["down"], tensors["down"])
+
+
 def test_another_revision_is_refused(serve, tmp_path, monkeypatch):
     repo = tmp_path / "models--maker--model"
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))

@@ -1,6 +1,7 @@
 """Checkpoints and stores written from the formats' descriptions, with no torch."""
 
 import json
+import os
 import struct
 
 import numpy as np
@@ -96,3 +97,17 @@ def flip_byte(path, offset, bits=0xFF):
         byte = file.read(1)[0]
         file.seek(offset)
         file.write(bytes([byte ^ bits]))
+
+
+def rot(path, offset):
+    """Flips one bit as a failing disk would, leaving the modification time."""
+    stat = path.stat()
+    flip_byte(path, offset % stat.st_size, bits=1)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+def drop_source_digests(store):
+    """Makes it a store as the first release packed it."""
+    manifest = json.loads((store / "manifest.json").read_text())
+    del manifest["source_digests"]
+    (store / "manifest.json").write_text(json.dumps(manifest))

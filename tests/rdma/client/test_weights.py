@@ -1,8 +1,11 @@
 """The weight and LoRA tiers, and tensors as targets, over each transport."""
 
 import json
+import math
 import os
+import shutil
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +14,9 @@ import torch
 
 from slotwise.rdma import PeerError, pack
 from slotwise.rdma.client import weight_client
+from slotwise.rdma.formats.checksums import BLOCK_BYTES
 from tests.rdma import samples
+from tests.rdma.raw_peers import eventually
 
 pytestmark = pytest.mark.usefixtures("transport")
 
@@ -105,13 +110,17 @@ def held(monkeypatch):
     return sizes
 
 
-def test_only_the_rows_asked_for_are_read(peers, tmp_path, held):
-    tensors = {"a": noise((64, 1024)), "b": noise((9,), seed=1), "scalar": torch.tensor(2.5)}
+def test_only_the_blocks_of_the_rows_asked_for_are_read(peers, tmp_path, held):
+    tensors = {
+        "a": noise((64, BLOCK_BYTES // 8)),
+        "b": noise((9,), seed=1),
+        "scalar": torch.tensor(2.5),
+    }
     client = peers.weights(peers.weight_server(save(tmp_path / "m", tensors)), "m")
     for part in (slice(8, 10), slice(-2, None), slice(62, 99), slice(5, 2)):
         expected = described({"a": tensors["a"][part]})
         assert described(client.load("a", rows={"a": part, "b": part})) == expected
-    assert max(held) == 2 * 4096
+    assert max(held) == BLOCK_BYTES  # two rows
     expected = described(tensors | {"b": tensors["b"][3:]})
     assert described(dict(client.stream(rows={"b": slice(3, None)}))) == expected
     for rows, cause in [
@@ -121,6 +130,16 @@ def test_only_the_rows_asked_for_are_read(peers, tmp_path, held):
     ]:
         with pytest.raises(ValueError, match=cause):
             client.stream(rows=rows)
+
+
+@pytest.mark.parametrize(
+    "part", [slice(1, 2), slice(31, 1100), slice(100, None), slice(1200, 1201)]
+)
+def test_rows_that_begin_and_end_inside_blocks(peers, tmp_path, part):
+    tensors = {"a": noise((1201, 1001)), "b": noise((1201, 3), seed=1)}
+    client = peers.weights(peers.weight_server(save(tmp_path / "m", tensors)), "m")
+    expected = {name: tensor[part] for name, tensor in tensors.items()}
+    assert described(client.load(rows=dict.fromkeys(tensors, part))) == described(expected)
 
 
 @pytest.mark.parametrize(("window", "most"), [(1 << 18, 1 << 18), (1, 2 << 15)])
@@ -161,6 +180,55 @@ def test_adapters_come_with_their_config(peers, tmp_path):
     client = peers.weights(peers.weight_server([tmp_path / "first", f"{folder}/"]), "second")
     assert client.adapter_config == {"r": 3}
     assert described(client.load()) == described({"A": noise((2, 8), seed=1)})
+
+
+def save_adapter(folder, rank):
+    tensors = {"A": noise((rank, 8), seed=rank)}
+    save(folder, tensors, "new").joinpath("new").replace(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "bound": math.inf}))
+    return described(tensors)
+
+
+def test_a_client_gets_the_last_save_and_keeps_it(peers, tmp_path):
+    saves, clients = [save_adapter(tmp_path / "lora", 2)], []
+    server = peers.weight_server(tmp_path / "lora")
+    for rank in (3, 3, 4):
+        clients.append(peers.weights(server, "lora"))
+        saves.append(save_adapter(tmp_path / "lora", rank))
+    clients.append(peers.weights(server, "lora"))
+    assert [described(client.load()) for client in clients] == saves
+    configs = [{"r": rank, "bound": math.inf} for rank in (2, 3, 3, 4)]
+    assert [client.adapter_config for client in clients] == configs
+
+
+def test_an_earlier_save_is_let_go_with_its_last_client(peers, tmp_path):
+    def replaced_files():
+        links = (path.resolve() for path in Path("/proc/self/fd").iterdir())
+        return [path for path in links if tmp_path in path.parents and "(deleted)" in path.name]
+
+    save_adapter(tmp_path / "lora", 2)
+    server = peers.weight_server(tmp_path / "lora")
+    early = peers.weights(server, "lora")
+    saved = save_adapter(tmp_path / "lora", 3)
+    late = peers.weights(server, "lora")
+    assert replaced_files()
+    early.close()
+    eventually(lambda: not replaced_files())
+    assert described(late.load()) == saved
+
+
+def test_half_a_save_is_refused_and_a_deleted_folder_is_still_served(peers, tmp_path, caplog):
+    folder = tmp_path / "lora"
+    save_adapter(folder, 2)
+    server = peers.weight_server(folder)
+    (folder / "adapter_config.json").write_text('{"r": ')
+    with pytest.raises(PeerError, match="no manifest came"):
+        peers.weights(server, "lora")
+    assert "adapter_config.json: Expecting value" in caplog.text
+    saved = save_adapter(folder, 3)
+    assert described(peers.weights(server, "lora").load()) == saved
+    shutil.rmtree(folder)
+    assert described(peers.weights(server, "lora").load()) == saved
 
 
 def test_a_name_is_never_a_path(peers, tmp_path):

@@ -56,10 +56,11 @@ def test_the_first_store_opens_and_holds_its_models_bytes():
 
 def test_pack_still_writes_it_and_its_keys_include_format_1s(tmp_path):
     pack(FORMAT_2 / "model", tmp_path / "again")
-    assert json.loads((tmp_path / "again" / "manifest.json").read_text()) == MANIFEST
+    again = json.loads((tmp_path / "again" / "manifest.json").read_text())
+    assert again == MANIFEST | {"source_digests": again["source_digests"]}
     assert samples.stored_records(tmp_path / "again") == samples.stored_records(FORMAT_2 / "store")
     format_1 = json.loads((samples.make_store(tmp_path) / "manifest.json").read_text())
-    assert format_1.keys() < MANIFEST.keys()
+    assert format_1.keys() < again.keys()
 
 
 def test_the_fingerprint_is_of_other_experts_in_each_layer(tmp_path, monkeypatch):

@@ -1,11 +1,13 @@
 """Making and checking stores."""
 
+import hashlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import pytest
@@ -78,14 +80,25 @@ def test_a_store_that_the_first_pack_wrote_opens_and_is_known_for_its_models():
                 assert record[field.offset : field.end] == model.read(model.tensors[name])
 
 
-def test_a_large_store_is_compared_with_its_model_by_two_records_a_layer(tmp_path, monkeypatch):
-    monkeypatch.setattr(provenance, "SAMPLE_BYTES", 1)
+def test_a_store_is_compared_with_its_model_by_every_record(tmp_path):
     manifest = ExpertStore(samples.make_store(tmp_path, experts=16)).manifest
-    assert differing_expert(manifest, tmp_path / "model") == (None, 2 * 2 * 3)
-    for name, sizes in {"tuned": {"experts": 16, "seed": 1}, "pruned": {"experts": 1}}.items():
-        assert differing_expert(manifest, model_of(tmp_path / name, samples.moe_tensors(**sizes)))[
-            0
-        ]
+    assert differing_expert(manifest, tmp_path / "model") == (None, 2 * 16 * 3)
+    tuned = samples.moe_tensors(experts=16)
+    tuned["model.layers.2.mlp.experts.15.up_proj.weight"] = tuned[GATE]
+    assert differing_expert(manifest, model_of(tmp_path / "tuned", tuned))[0] == (2, 15)
+    pruned = samples.moe_tensors(experts=1)
+    assert differing_expert(manifest, model_of(tmp_path / "pruned", pruned))[0] == (1, 1)
+
+
+def described_digest(tensors, names):
+    """As docs/formats.md has it, for tensors of one block."""
+    parts = (
+        f"{name}\0{dtype}\0{shape[0]},{shape[1]}\0".encode()
+        + zlib.crc32(data).to_bytes(4, "little")
+        for name in sorted(names)
+        for dtype, shape, data in [tensors[name]]
+    )
+    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def test_pack_writes_version_1(tmp_path):
@@ -94,7 +107,11 @@ def test_pack_writes_version_1(tmp_path):
     tensors["norm"] = ("U8", [2, 5000], bytes(range(250)) * 40)
     pack(model_of(tmp_path / "tiny", tensors), tmp_path / "store")
     files = contents(tmp_path / "store")
-    assert json.loads(files.pop("manifest.json")) == V1_MANIFEST
+    digests = {
+        "experts": described_digest(tensors, V1_MANIFEST["source_tensors"]),
+        "others": described_digest(tensors, ["norm"]),
+    }
+    assert json.loads(files.pop("manifest.json")) == V1_MANIFEST | {"source_digests": digests}
     assert files == {f"experts_00000.{V1_MANIFEST['file_tag']}.xpr": V1_RECORD}
 
 
@@ -191,6 +208,14 @@ def test_two_packs_cannot_share_a_folder(tmp_path):
     model = model_of(tmp_path / "m", samples.moe_tensors())
     with pytest.raises(ValueError, match="another pack"):
         pack(model, tmp_path / "store", lambda *_: pack(model, tmp_path / "store"))
+
+
+def test_a_checkpoint_saved_again_during_a_pack_leaves_the_earlier_store(tmp_path):
+    store = samples.make_store(tmp_path)
+    earlier, model = contents(store), tmp_path / "model"
+    with pytest.raises(ValueError, match="written to while it was being read"):
+        pack(model, store, lambda done, _: model_of(model, samples.moe_tensors(seed=done)))
+    assert contents(store) == earlier
 
 
 KILLED_PACK = """

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers import (
     CONFIG_MAPPING,
@@ -108,12 +109,15 @@ def test_families(tmp_path, family):
 def test_stacks_pack_to_the_same_records_whichever_way_they_are_turned(tmp_path):
     """The hub's Qwen3-VL has them transposed, and transformers saves them either way."""
     stock = saved(tmp_path / "m", "qwen3_vl_moe")
-    first = pack(tmp_path / "m", tmp_path / "store")
+    first = pack(tmp_path / "m", tmp_path / "first")
     edit_tensors(
         tmp_path / "m", lambda all_: {n: t.mT if ".experts." in n else t for n, t in all_.items()}
     )
-    assert pack(tmp_path / "m", tmp_path / "store") == first
-    assert_streams_like(stock, tmp_path / "m", tmp_path / "store")
+    second = pack(tmp_path / "m", tmp_path / "second")
+    assert second.source_digests.experts != first.source_digests.experts
+    assert replace(second, source_digests=first.source_digests) == first
+    for store in ("first", "second"):
+        assert_streams_like(stock, tmp_path / "m", tmp_path / store)
 
 
 def test_a_wrapper_loads_whole_too(tmp_path):

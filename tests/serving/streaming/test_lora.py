@@ -108,6 +108,19 @@ def test_each_swap_gives_the_logits_of_that_adapter_from_disk(
         assert torch.equal(logits(model), base)
 
 
+def test_an_adapter_saved_again_while_it_is_served_is_the_one_loaded(moe, tmp_path):
+    folder, model = save_adapter(moe.stock(), tmp_path / "lora", ATTENTION), load_model(moe.folder)
+    with WeightServer(folder) as server:
+        for settings in (ATTENTION, ADAPTERS["wider"]):
+            load_adapter(model, server.address, "lora")
+            before = logits(model)
+            save_adapter(moe.stock(), folder, settings)
+            load_adapter(model, server.address, "lora")
+            from_disk = peft.PeftModel.from_pretrained(load_model(moe.folder), folder)
+            assert torch.equal(logits(model), logits(from_disk))
+            assert not torch.allclose(logits(model), before, atol=0.01)
+
+
 def save_with_a_tensor_for_each_expert(folder, config):
     """As PEFT saved an adapter while transformers had a module for each expert."""
     inter, hidden, tensors = config.moe_intermediate_size, config.hidden_size, {}

@@ -1,6 +1,7 @@
 """Quantised checkpoints give the logits of their expanded twins."""
 
 import json
+import math
 import struct
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ from transformers import AutoModelForCausalLM
 
 from slotwise.kernels.unpack import Matrices, expand
 from slotwise.rdma import ExpertServer, WeightServer, pack
+from slotwise.rdma.formats import provenance
 from slotwise.rdma.formats.store import ExpertStore
 from slotwise.serving import UnsupportedFeature, load_model
 from slotwise.serving.streaming import loading
-from tests.rdma.samples import NVFP4_MANIFEST
+from tests.rdma.samples import NVFP4_MANIFEST, drop_source_digests
 from tests.serving.shipped import FP8, compressed_tensors, edit_config, ship
 from tests.serving.tiny import random_prompts, tiny_model
 
@@ -142,13 +144,14 @@ def upstream_store(model, folder):
     return folder
 
 
-def test_upstreams_store_is_computed_on_and_known_for_its_models(tmp_path):
+@pytest.mark.parametrize("tensor", ["0.w2.weight", "2.w1.weight_scale", "1.w3.weight_scale_2"])
+def test_upstreams_store_is_computed_on_and_known_for_its_models(tmp_path, tensor):
     pair = pair_of(tmp_path, "nvfp4", "mixtral")
     store = upstream_store(pair.folder, tmp_path / "store")
     for folder in (pair.folder, pair.twin):
         pair.assert_like(load_model(folder, experts=store, expert_cache="50%"))
-    name = "model.layers.1.block_sparse_moe.experts.0.w2.weight"
-    edit_tensors(pair.folder, lambda tensors: tensors[name][5, 7].add_(1))
+    name = f"model.layers.1.block_sparse_moe.experts.{tensor}"
+    edit_tensors(pair.folder, lambda tensors: tensors[name].view(-1).view(torch.uint8)[2].add_(1))
     with pytest.raises(ValueError, match=f"{name} differs"):
         load_model(pair.folder, experts=store, expert_cache="50%")
 
@@ -178,6 +181,33 @@ def test_pack_quantizes_and_keeps_the_biases(tmp_path, scheme, error):
             weight.copy_(rounded)
     stock.save_pretrained(twin)
     Pair(None, twin).assert_like(load_model(tmp_path / "plain", experts=tmp_path / "store"))
+
+
+def test_a_bare_infinity_in_the_config_changes_nothing(tmp_path):
+    pair = pair_of(tmp_path, "fp8")
+    edit_config(pair.folder, time_step_limit=[0.0, math.inf])
+    assert pack(pair.folder, tmp_path / "store").scheme.name == "fp8"
+    with WeightServer(pair.folder) as server:
+        for places in ({}, {"experts": tmp_path / "store"}, {"weights": server.address}):
+            pair.assert_like(load_model(pair.folder, **places))
+
+
+@pytest.mark.parametrize(
+    ("form", "family"),
+    [("fp8 in squares", "llama4_text"), ("int4", "mixtral"), ("mxfp4", "gpt_oss")],
+)
+def test_a_released_store_is_compared_beyond_its_fingerprint(tmp_path, monkeypatch, form, family):
+    monkeypatch.setattr(provenance, "SAMPLE_BYTES", 1)
+    pair = pair_of(tmp_path, form, family)
+    manifest = pack(pair.folder, tmp_path / "store")
+    drop_source_digests(tmp_path / "store")
+    options = {"experts": tmp_path / "store", "expert_cache": "50%"}
+    pair.assert_like(load_model(pair.folder, **options))
+    layer = [name for name in manifest.source_tensors if ".layers.0." in name]
+    name = next(name for name in reversed(layer) if "scale" in name and "input" not in name)
+    edit_tensors(pair.folder, lambda tensors: tensors[name].view(-1).view(torch.uint8)[-2].add_(1))
+    with pytest.raises(ValueError, match=f"as expert {manifest.num_experts - 1} of layer 0"):
+        load_model(pair.folder, **options)
 
 
 def test_another_scale_in_one_expert_is_another_model(tmp_path):
