@@ -24,6 +24,11 @@ KEYS = [(0, expert) for expert in range(EXPERTS)]
 TCP_PEER, VERBS_PEER = "`sendfile` and `MSG_WAITALL`", "`ib_read_bw`"
 
 
+def skip_checksums(client):
+    """Leaves an expert client only its check of each record's header."""
+    client._is_intact = lambda read: True
+
+
 def filling(region, rounds, fill):
     """The rate at which `fill` fills an emptied `region` so many times, and what it left there."""
     np.frombuffer(region.buffer, np.uint8).fill(0)

@@ -1,8 +1,9 @@
 """CPU time is the whole process's, from `read` to `wait`, for 3 MiB records over verbs: pyverbs
 builds real work requests, and a counter stands in for the adapter, so no time goes on polling a
-wire. The cache's calls are noted from `ExpertCache` itself, holding 25% of 8 layers of 32 experts
-under seeded top-8 routing, and are replayed without it. With a sleep between layers, the cost of
-the sleeps alone is taken off. Memory is anonymous and resident.
+wire. A record's checksum is taken from main memory, and is timed apart by leaving it out. The
+cache's calls are noted from `ExpertCache` itself, holding 25% of 8 layers of 32 experts under
+seeded top-8 routing, and are replayed without it. With a sleep between layers, the cost of the
+sleeps alone is taken off. Memory is anonymous and resident.
 """
 
 import time
@@ -15,12 +16,16 @@ import pytest
 from bench.compare import OURS, all_equal, compare
 from bench.rdma import cache_calls
 from bench.rdma.far_end import EXPERTS, far_end, resident_bytes
-from bench.rdma.rates import KEYS, MIB
+from bench.rdma.rates import KEYS, MIB, skip_checksums
 from bench.rehearsal import sized
-from slotwise.rdma import ExpertClient, ExpertServer
+from slotwise.rdma import ExpertClient, ExpertServer, pack
 from slotwise.rdma.transport.memory import own_pages
 from slotwise.rdma.transport.verbs import pyverbs_api
 from tests.rdma import fake_verbs, samples
+
+with_and_without_checksums = pytest.mark.parametrize(
+    ("checksums", "note"), [(True, ""), (False, ", no checksum")]
+)
 
 
 class InstantAdapter(fake_verbs.Fabric):
@@ -46,10 +51,14 @@ class InstantAdapter(fake_verbs.Fabric):
 
 
 @contextmanager
-def instant_verbs(folder, slots):
+def instant_verbs(folder, slots, checksums=True, inter=4095):
     """The adapter, a client and its region, and a call that reads `slots` records into that."""
     adapter = InstantAdapter()
-    store = samples.make_store(folder, layers=1, experts=EXPERTS, inter=4095, hidden=128)
+    # All experts are alike, so that a slot passes for any of them once it has that one's header.
+    model = samples.floats_model(
+        folder / "model", layers=1, experts=EXPERTS, inter=inter, hidden=128
+    )
+    pack(model, store := folder / "store")
     keys = (KEYS * slots)[:slots]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pyverbs_api, "load", lambda: adapter)
@@ -58,6 +67,8 @@ def instant_verbs(folder, slots):
             with ExpertClient(server.address, "tcp") as filler:  # so that identity checks pass
                 filler.read(keys, into=filler.register(pages)).wait()
             region = client.register(pages)
+            if not checksums:
+                skip_checksums(client)
             adapter.posted = adapter.completed = 0  # connecting made a READ of its own
             yield adapter, client, region, lambda: client.read(keys, into=region).wait()
 
@@ -76,8 +87,11 @@ def visits(tmp_path_factory):
         return cache_calls.note_calls(tmp_path_factory.mktemp("noted"), sized(150, 2), patch)
 
 
+@with_and_without_checksums
 @pytest.mark.parametrize(("pause", "pace"), [(0, "back to back"), (0.001, "1 ms between layers")])
-def test_cpu_time_a_read_as_the_cache_sends_them(report, tmp_path, visits, pause, pace):
+def test_cpu_time_a_read_as_the_cache_sends_them(
+    report, tmp_path, visits, pause, pace, checksums, note
+):
     reads = sum(len(call[1]) for calls in visits for call in calls if call[0] == "read")
 
     def side():
@@ -86,16 +100,17 @@ def test_cpu_time_a_read_as_the_cache_sends_them(report, tmp_path, visits, pause
         seconds -= cpu_seconds(cache_calls.replay, [[]] * len(visits), [], pause)
         return {"µs": seconds / reads * 1e6}, adapter.completed - before
 
-    with instant_verbs(tmp_path, cache_calls.SLOTS) as (adapter, client, region, _):
+    with instant_verbs(tmp_path, cache_calls.SLOTS, checksums) as (adapter, client, region, _):
         transfers = []
         bound = cache_calls.bind(visits, client, region, transfers)
         measured = compare({OURS: side}, check=lambda done: done[OURS] == reads, runs=5)
-    work = f"Client CPU time a READ, the expert cache's calls, {pace}"
+    work = f"Client CPU time a READ, the expert cache's calls, {pace}{note}"
     report(measured.figure(work, "µs", at_most=20))
 
 
+@with_and_without_checksums
 @pytest.mark.parametrize("batch", [1, 64])
-def test_cpu_time_a_read(report, tmp_path, batch):
+def test_cpu_time_a_read(report, tmp_path, batch, checksums, note):
     reads = sized(12_800, 128)
 
     def side():
@@ -104,9 +119,9 @@ def test_cpu_time_a_read(report, tmp_path, batch):
             read()
         return {"µs": (time.process_time() - start) / reads * 1e6}, adapter.completed - before
 
-    with instant_verbs(tmp_path, batch) as (adapter, _, _, read):
+    with instant_verbs(tmp_path, batch, checksums) as (adapter, _, _, read):
         measured = compare({OURS: side}, check=lambda done: done[OURS] == reads, runs=5)
-    report(measured.figure(f"Client CPU time a READ, {batch} a call", "µs"))
+    report(measured.figure(f"Client CPU time a READ, {batch} a call{note}", "µs"))
 
 
 def memory_growth(link, read, all_arrived):
@@ -126,7 +141,7 @@ def memory_growth(link, read, all_arrived):
 
 
 def test_client_memory_over_verbs(report, tmp_path):
-    with instant_verbs(tmp_path, 64) as (adapter, _, _, read):
+    with instant_verbs(tmp_path, 64, inter=5) as (adapter, _, _, read):
         report(memory_growth("verbs", read, lambda count: adapter.completed == count))
 
 
