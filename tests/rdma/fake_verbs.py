@@ -7,6 +7,7 @@ Like an adapter, it refuses a READ outside its regions or between ends of differ
 import ctypes
 import errno
 import itertools
+import threading
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -165,6 +166,7 @@ class QueuePair:
         self.held = deque()
         self.failed = False
         self.attributes = None
+        self._delivering = threading.Lock()  # `let_go` runs beside the client's threads
 
     def to_rts(self, attributes):
         self.attributes = attributes
@@ -185,10 +187,11 @@ class QueuePair:
             self.deliver()
 
     def deliver(self):
-        while self.held:
-            status = self._carry(self.held.popleft())
-            self.failed |= bool(status)
-            self.setup.scq.statuses.append(status)
+        with self._delivering:
+            while self.held:
+                status = self._carry(self.held.popleft())
+                self.failed |= bool(status)
+                self.setup.scq.statuses.append(status)
 
     def close(self):
         self.fabric.pairs.pop(self.qp_num, None)

@@ -310,7 +310,9 @@ def test_a_slot_is_reused_only_after_its_queue_pair_is_drained(fabric, store, re
         with pytest.raises(PeerError, match="timed out"):
             client.read([(0, 0)], into=region).wait()
         assert (stuck.failed, len(stuck.held), len(stuck.setup.scq.statuses)) == (True, 0, 0)
-        fabric.holding = False
+        # The client dials again at once, and the fabric holds the READ that probes the new link.
+        eventually(lambda: any(pair.held for pair in list(fabric.pairs.values())))
+        fabric.let_go()
         client.read([(1, 1)], into=region).wait()
         stuck.deliver()
         assert region.record(0) == records[1, 1]
