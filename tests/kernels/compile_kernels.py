@@ -20,11 +20,13 @@ from triton.backends.compiler import GPUTarget
 from slotwise.kernels import launch
 from slotwise.kernels.accept import Texts, accept
 from slotwise.kernels.append import FP8, append
+from slotwise.kernels.checksum import checksum
 from slotwise.kernels.chunk_csr import write_chunk_csr
 from slotwise.kernels.csr import empty_csr
 from slotwise.kernels.cutoff import find_cutoffs
 from slotwise.kernels.draft import draft
 from slotwise.kernels.padding import zero_padding
+from slotwise.kernels.penalty import penalize
 from slotwise.kernels.sample import Draw, draw_tokens
 from slotwise.kernels.schedule import write_schedule
 from slotwise.kernels.sinks import apply_sinks
@@ -80,6 +82,7 @@ def serve():
     """Awkward and round sizes alike: none may call for a second variant."""
     cache = PagedKvCache(2, 8, 128, 4096, max_slots=80, device="cpu", kernels="triton")
     cache._allocator.state.bounds.settle = mock.Mock()  # nothing ran, so there is nothing to learn
+    mock.patch.object(torch.Tensor, "index_add_").start()  # and no page number to count by
     prefixes, pages = PrefixIndex(cache), cache.layer_pages(1)
     attention = PagedAttention(LayerSpec(8, 128), 32, device="cpu", kernels="triton")
     for first, rows, length in (0, 1, 1), (1, 16, 32), (17, 3, 37):
@@ -160,6 +163,9 @@ def speculate():
         texts = Texts(torch.zeros(rows, 4).long(), *columns)
         draft(texts.history, texts.seats, texts.lengths, texts.inputs)
         accept(texts, texts.inputs, torch.ones(rows).bool())
+        logits = torch.zeros(4 * rows, 151936, dtype=torch.bfloat16)
+        penalize(logits, torch.ones(rows), texts.history, texts.seats, texts.lengths, texts.inputs)
+        checksum(logits.view(-1).view(torch.uint8))
 
 
 if __name__ == "__main__":
