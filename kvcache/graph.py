@@ -11,7 +11,7 @@ from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kernels.launch import power_of_two
 from slotwise.kvcache.cache import PagedKvCache, parts_of
 from slotwise.kvcache.capture import CudaRecorder, first_cause, no_garbage_collection, recorder_for
-from slotwise.kvcache.checks import whole_number
+from slotwise.kvcache.checks import true_or_false, whole_number
 from slotwise.kvcache.pool import Pool
 from slotwise.kvcache.step import Step, batches_of
 
@@ -48,7 +48,8 @@ class DecodeGraph(Generic[Result]):
         self._stepper = allocator.stepper
         self._run_step = run_step
         self._tokens_per_row = whole_number("tokens_per_row", tokens_per_row, 1, MAX_TOKENS_PER_ROW)
-        capture = capture and cache.kernels == "triton"  # the twins read back
+        # The twins read back.
+        capture = true_or_false("capture", capture) and cache.kernels == "triton"
         self._recorder = recorder_for(cache.device) if capture else None
         self._captures: dict[tuple[int, int], _Capture] = {}
         self._tables = self._stepper.state.tables  # those whose addresses they hold

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from slotwise.serving.patches import patch_transformers
+
 if TYPE_CHECKING:
     from slotwise.serving.drop_in.attachment import attach, detach
     from slotwise.serving.engine.engine import Engine
@@ -37,3 +39,6 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+patch_transformers()

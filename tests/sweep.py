@@ -104,6 +104,8 @@ def check_engine(model, alone, **settings):
     with model.register_forward_hook(lambda _, __, out: seen.append(out.logits[0].clone())):
         runs = [engine.generate(PROMPTS, NEW_TOKENS, stop_tokens=[]) for _ in range(2)]
     gaps = torch.cdist(alone.logits.flatten(0, 1), torch.cat(seen), p=torch.inf)
+    if engine._scheduler.shares_prefixes and not engine.stats.prefix_hit_tokens:
+        return Outcome("WRONG", "an unchanged model reused no prefix")
     return judge(runs == [alone.tokens] * 2, gaps.amin(1).max(), alone)
 
 

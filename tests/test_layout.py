@@ -14,10 +14,10 @@ ROOT = Path(__file__).parent.parent
 LAYERS = {
     "kvcache": [
         "errors", "checks", "transfer", "capture", "sizes", "metadata", "attention", "flashinfer",
-        "pages", "groups", "pool", "step", "cache", "copying", "prefix", "graph",
+        "pages", "groups", "pool", "step", "cache", "copying", "prefix_tree", "prefix", "graph",
     ],
     "rdma": ["errors", "formats", "transport", "server", "client", "expert_cache"],
-    "serving": ["errors", "models", "drop_in", "engine", "streaming", "plugins", "cli"],
+    "serving": ["errors", "models", "drop_in", "patches", "engine", "streaming", "plugins", "cli"],
 }  # fmt: skip
 FORBIDDEN = {
     "kernels": [
@@ -86,6 +86,25 @@ def test_our_kernels_folder_does_not_shadow_the_package_that_transformers_import
     assert not (pytestconfig.rootpath / "kernels/__init__.py").exists()
     result = python("from transformers import LlamaForCausalLM", pytestconfig.rootpath)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("first", ["pass", "from transformers import PreTrainedModel"])
+def test_importing_serving_is_enough_for_our_attention_name(first, tmp_path):
+    code = f"""
+import sys
+{first}
+had_torch = "torch" in sys.modules
+import slotwise.serving
+assert ("torch" in sys.modules) == had_torch
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+config = LlamaConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+model = AutoModelForCausalLM.from_config(config, attn_implementation="slotwise").eval()
+out = model.generate(torch.tensor([[5]]), max_new_tokens=2, return_dict_in_generate=True)
+print(*(type(value).__name__ for value in out.values()))
+"""
+    result = python(code, tmp_path)
+    assert "PagedCache" in result.stdout, result.stderr
 
 
 def test_triton_on_the_cpu_asks_for_the_interpreter(tmp_path):

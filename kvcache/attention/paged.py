@@ -222,6 +222,7 @@ class PagedAttention:
         shape = *q.shape[:2], layer.spec.v_dim
         out = q.new_empty(shape) if out is None else out
         check_tensor("out", out, shape, (layer.dtype,), self._device)
+        return_lse = true_or_false("return_lse", return_lse)
         lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
         end = 0
         for batch in self._batches(q.shape[0], pools[0]):

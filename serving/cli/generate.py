@@ -69,6 +69,13 @@ def generate(
     compile: Annotated[
         bool, Option("--compile", help="Fuse the layers' kernels first, which takes a while.")
     ] = False,
+    repetition_penalty: Annotated[
+        float | None, Option(help="By default the generation config's; 1 is none.")
+    ] = None,
+    ignore_generation_config: Annotated[
+        bool,
+        Option("--ignore-generation-config", help="Take only the EOS ids from the model's."),
+    ] = False,
 ) -> None:
     """Generate text for each prompt, all in one continuous batch.
 
@@ -93,7 +100,7 @@ def generate(
     from slotwise.serving.cli.jobs import Job, Jobs
     from slotwise.serving.cli.output import print_answers
     from slotwise.serving.cli.unpaged import UnpagedEngine
-    from slotwise.serving.engine.arguments import checked_sampling
+    from slotwise.serving.engine.arguments import checked_repetition_penalty, checked_sampling
     from slotwise.serving.engine.engine import Engine
     from slotwise.serving.engine.sizing import is_auto
     from slotwise.serving.errors import UnsupportedFeature
@@ -102,6 +109,8 @@ def generate(
 
     # Mistakes that need no model are reported before one is loaded.
     checked_sampling(temperature, top_p)
+    if repetition_penalty is not None:
+        checked_repetition_penalty(repetition_penalty)
     check_memory(None if is_auto(memory) else memory, "--memory")
     check_memory(expert_cache if experts else None, "--expert-cache")
     if not sys.stderr.isatty():
@@ -130,6 +139,7 @@ def generate(
     try:
         if experts and place.type == "cpu":
             _leave_a_core_to_the_link()
+        _settle_generation_config(loaded, repetition_penalty, ignore_generation_config)
         lengths = [len(job.token_ids) + max_new_tokens - 1 for job in jobs]
         try:
             engine: Engine | UnpagedEngine = Engine(
@@ -166,6 +176,24 @@ def _choose_device(name: str) -> "torch.device":
     if name.lower() not in choices:
         raise ValueError(f"there is no device {name!r}: torch sees {', '.join(choices)}")
     return torch.device(name.lower())
+
+
+def _settle_generation_config(model: Any, repetition_penalty: float | None, ignore: bool) -> None:
+    from transformers import GenerationConfig
+
+    from slotwise.serving.engine.generation_config import refused_settings
+
+    if ignore:
+        model.generation_config = GenerationConfig(
+            eos_token_id=model.generation_config.eos_token_id
+        )
+    if names := refused_settings(model.generation_config):
+        raise ValueError(
+            f"the model's generation config sets {' and '.join(names)}, which this command cannot "
+            "apply: pass --ignore-generation-config"
+        )
+    if repetition_penalty is not None:
+        model.generation_config.repetition_penalty = repetition_penalty
 
 
 def _leave_a_core_to_the_link() -> None:

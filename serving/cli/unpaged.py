@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from slotwise.serving.engine import arguments
+from slotwise.serving.engine.generation_config import generation_defaults
 from slotwise.serving.engine.request import Request, give_tokens
-from slotwise.serving.engine.sampling import sample_tokens
+from slotwise.serving.engine.sampling import Penalties, sample_tokens
 from slotwise.serving.engine.stats import Stats, counting_experts
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models.rope import dynamic_rope, longest_context
@@ -25,7 +26,7 @@ class UnpagedEngine:
         warnings.warn(f"{cause}Prompts run one at a time, with no pages or drafts", stacklevel=2)
         self.stats = Stats()
         self.device: torch.device = model.device
-        self._model = model
+        self._model, self._defaults = model, generation_defaults(model)
         self._requests: deque[Request] = deque()
         self._cache: Any = None  # the first request's
         rope = dynamic_rope(model)
@@ -58,9 +59,10 @@ class UnpagedEngine:
             top_p=top_p,
             top_k=arguments.checked_top_k(top_k, vocabulary),
             seed=arguments.checked_seed(seed, temperature),
-            stop_tokens=frozenset(arguments.eos_tokens(self._model)),
+            stop_tokens=frozenset(self._defaults.stop_tokens),
             namespace=None,
             logprobs=[] if logprobs else None,
+            repetition_penalty=self._defaults.repetition_penalty,
         )
         self._requests.append(request)
         return request
@@ -95,11 +97,18 @@ class UnpagedEngine:
         return output.logits[:, -1]
 
     def _draw(self, request: Request, logits: torch.Tensor) -> tuple[int, float]:
-        floats = (request.temperature, request.top_p)
+        floats = (request.temperature, request.top_p, request.repetition_penalty)
         integers = (request.top_k, request.seed, request.length - 1)
-        temperature, top_p = torch.tensor(floats, dtype=torch.float32, device=self.device)[:, None]
+        temperature, top_p, penalty = torch.tensor(floats, dtype=torch.float32, device=self.device)[
+            :, None
+        ]
         top_k, seed, position = torch.tensor(integers, device=self.device)[:, None]
+        text = torch.tensor([request.tokens], device=self.device)
+        penalties = Penalties(penalty, text, torch.zeros_like(seed), position + 1, text[:, -1:])
+        banned = [token for token in self._defaults.suppress_tokens if 0 <= token < logits.shape[1]]
+        suppressed = torch.tensor(banned, dtype=torch.int64, device=self.device)
+        settings = temperature, top_p, top_k, seed, position
         token, logprob = sample_tokens(
-            logits, request.sampling_mode, temperature, top_p, top_k, seed, position, "torch"
+            logits, request.sampling_mode, *settings, "torch", penalties, suppressed
         )
         return int(token), float(logprob)

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from functools import partial, update_wrapper, wraps
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -15,13 +15,13 @@ from slotwise.kvcache.checks import whole_number
 from slotwise.serving.drop_in.paged_cache import PagedCache
 from slotwise.serving.drop_in.pools import Demand, Pools, PoolSettings
 from slotwise.serving.errors import UnsupportedFeature
-from slotwise.serving.models.attention import lock_of
+from slotwise.serving.models.attention import check_attention_function, lock_of
 from slotwise.serving.models.cpu_linear import CpuLinears
 from slotwise.serving.models.dropout import DropoutWarning
+from slotwise.serving.models.pass_cache import keeps_state
 from slotwise.serving.models.probe import kv_shape, unwrap
 from slotwise.serving.models.trial import cache_argument
 
-IMPLEMENTATION = "slotwise"
 _PAGE_SIZE = 16
 
 # The caches made within the outermost `generate`, a draft model's included.
@@ -54,6 +54,12 @@ def attach(
     pools.take(Demand(rows=1, length=1))
     detach(model)
     _install(model, pools).dropout_warning.check(model)
+
+
+def attach_unprobed(model: PreTrainedModel) -> None:
+    """For `attn_implementation="slotwise"`, which a model checks before it has any weights."""
+    if model.can_generate() and "_slotwise" not in vars(model):
+        _install(model, Pools(model, PoolSettings(None, None, _PAGE_SIZE, "auto")))
 
 
 def detach(model: torch.nn.Module) -> None:
@@ -139,6 +145,9 @@ class _Attachment:
         if isinstance(given, PagedCache):
             given.reserve(demand)
         elif type(made) is DynamicCache and not made.offloading:
+            expires = any(made.is_sliding) and not self.pools.settings.keep_every_page
+            if generation_config.is_assistant and (expires or any(map(keeps_state, made.layers))):
+                return  # Rejected drafts are cropped many steps back, which we would not keep.
             model_kwargs[self._cache_argument] = cache = PagedCache(self.pools, rows)
             _made.get([]).append(weakref.ref(cache))  # before it holds anything
             cache.open(demand)
@@ -164,33 +173,10 @@ class _Attachment:
         with lock_of(self._model.config):
             if not isinstance(cache, PagedCache) or cache.model is not self._model:
                 return stock(*args, **kwargs)
+            check_attention_function(self._model)
             if named.get("output_attentions"):
                 raise UnsupportedFeature("output_attentions", "detach the model to see them")
             inputs = named.get("input_ids")
             rows, tokens = (named["inputs_embeds"] if inputs is None else inputs).shape[:2]
             forward = partial(self._linears.run, partial(stock, *args, **kwargs))
             return cache.run(forward, rows, tokens, named.get("attention_mask"))
-
-
-def _accept_our_name() -> None:
-    """Makes `attn_implementation="slotwise"` attach the model.
-
-    An attention function alone cannot, for `generate` has made its cache before it calls one. So we
-    step in where a model checks the name. It has no weights yet, and is probed at first use.
-    """
-    stock = PreTrainedModel.get_correct_attn_implementation
-
-    @wraps(stock)
-    def choose(model: PreTrainedModel, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
-        if requested_attention == IMPLEMENTATION:
-            requested_attention = None  # passes that are not paged get transformers' default
-            if model.config._attn_implementation == IMPLEMENTATION:
-                model.config._attn_implementation = None  # and so do its parts, such as a tower
-            if model.can_generate() and "_slotwise" not in vars(model):
-                _install(model, Pools(model, PoolSettings(None, None, _PAGE_SIZE, "auto")))
-        return stock(model, requested_attention, *args, **kwargs)
-
-    PreTrainedModel.get_correct_attn_implementation = choose  # type: ignore[method-assign,assignment]
-
-
-_accept_our_name()

@@ -21,6 +21,13 @@ def checked_sampling(temperature: Any, top_p: Any) -> tuple[float, float]:
     return temperature, top_p
 
 
+def checked_repetition_penalty(penalty: Any) -> float:
+    penalty, limits = _number("repetition_penalty", penalty), torch.finfo(torch.float32)
+    if not limits.tiny <= penalty <= limits.max:
+        raise ValueError(f"repetition_penalty must be finite and above 0, not {penalty!r}")
+    return penalty
+
+
 def checked_top_k(top_k: int | None, vocabulary: int) -> int:
     """0 where it would keep every token."""
     top_k = 0 if top_k is None else whole_number("top_k", top_k, 0)
@@ -54,11 +61,6 @@ def checked_prompt(prompt: Any, vocabulary: int) -> list[int]:
     for extreme in min(ids), max(ids):
         whole_number("a token id", extreme, 0, vocabulary - 1)
     return ids
-
-
-def eos_tokens(model: Any) -> list[int]:
-    eos = model.generation_config.eos_token_id
-    return [eos] if isinstance(eos, int) else eos or []
 
 
 def checked_stop_tokens(tokens: Iterable[int]) -> frozenset[int]:

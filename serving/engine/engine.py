@@ -11,6 +11,8 @@ import torch
 from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache.checks import true_or_false, whole_number
 from slotwise.serving.engine import arguments
+from slotwise.serving.engine.generation_config import GenerationDefaults, generation_defaults
+from slotwise.serving.engine.invalidation import Invalidator
 from slotwise.serving.engine.limits import Limits, usual_length
 from slotwise.serving.engine.loop import StepLoop
 from slotwise.serving.engine.request import Request, RequestFailed
@@ -20,10 +22,9 @@ from slotwise.serving.engine.sizing import pool_for
 from slotwise.serving.engine.stats import Stats
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models.attention import inference
-from slotwise.serving.models.dropout import DropoutWarning
 from slotwise.serving.models.packed import PackedModel
+from slotwise.serving.models.packing import find_packing
 from slotwise.serving.models.probe import kv_shape, unwrap
-from slotwise.serving.models.weight_watch import Look, Weights, WeightWatch
 
 Result = TypeVar("Result")
 
@@ -70,35 +71,33 @@ class Engine:
         if not true_or_false("compile", compile) and hasattr(model, "_orig_mod"):
             warnings.warn("Engine looks through torch.compile: pass compile=True", stacklevel=2)
         self._model = model = unwrap(model)
+        capture = true_or_false("capture", capture)
         burst = None if burst is None else whole_number("burst", burst, 1)
         length = usual_length(model) if max_seq_len is None else max_seq_len
         limits = Limits(max_batch, length, page_size, prefill_tokens, draft_tokens, share_prefixes)
         kv_shape(model)  # its refusals name the cause best
         limits.fit_rope(model)
+        generation_defaults(model)  # It refuses before a pool is built.
+        packing = find_packing(model)
+        if packing.mixers:
+            limits.fit_recurrent_layers()
 
-        self.cache = pool_for(model, limits, cache_options)
+        self.cache = pool_for(model, packing, limits, cache_options)
         self.stats = Stats()
         with inference():
-            self._packed = PackedModel(model, self.cache)
+            self._packed = PackedModel(model, self.cache, packing)
             if compile:
                 self._packed.compile()
-            if self._packed.has_state:
-                limits.fit_recurrent_layers()
             self._runner = Runner(self._packed, self.cache, capture, limits.draft_tokens)
-            self._watch = WeightWatch(model, read_base=limits.share_prefixes)
             self._scheduler = Scheduler(
-                self.cache, limits.prefill_tokens, limits.share_prefixes, self.stats,
-                self._watch.is_unchanged,
-            )  # fmt: skip
+                self.cache, limits.prefill_tokens, limits.share_prefixes, self.stats
+            )
         self._loop = StepLoop(self._scheduler, self._runner, self.stats, burst, limits.rope_switch)
+        self._invalidator = Invalidator(self._packed, self._runner, self._scheduler, self._loop)
 
         if capture and self.eager_reason:
             warnings.warn(f"decoding eagerly: {self.eager_reason}", stacklevel=2)
-        self._dropout_warning = DropoutWarning()
-        self._dropout_warning.check(model)
         self._has_told_of_saturation = False
-        self._weights: Weights | None = None
-        self._look = Look.READ
         self._ids = itertools.count()
         self._lock = threading.RLock()
         self._needs_recovery = False
@@ -128,20 +127,25 @@ class Engine:
         namespace: str | None = None,
         top_k: int | None = None,
         logprobs: bool = False,
+        repetition_penalty: float | None = None,
     ) -> Request:
         """Queues a prompt of token ids. Raises ValueError at once if it could never be served.
 
-        Temperature 0 is greedy. `seed` is by default drawn from torch's generator, and
-        `stop_tokens` are the model's EOS ids. Only requests of one `namespace` share prefixes.
-        With `logprobs`, the request gets that of each token, before temperature and filters.
+        Temperature 0 is greedy. `seed` is by default drawn from torch's generator.
+        `stop_tokens` and `repetition_penalty` are by default those of the generation config. Only
+        requests of one `namespace` share prefixes. With `logprobs`, the request gets that of each
+        token, before the penalty, temperature and filters.
         """
         temperature, top_p = arguments.checked_sampling(temperature, top_p)
         if not isinstance(namespace, str | None):
             raise TypeError(f"namespace must be a string, not {namespace!r}")
         max_new_tokens = whole_number("max_new_tokens", max_new_tokens, 1)
         self._check_fits(arguments.prompt_length(prompt), max_new_tokens)
+        defaults = generation_defaults(self._model)
         if stop_tokens is None:
-            stop_tokens = arguments.eos_tokens(self._model)
+            stop_tokens = defaults.stop_tokens
+        if repetition_penalty is None:
+            repetition_penalty = defaults.repetition_penalty
         vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
         request = Request(
             id=next(self._ids),
@@ -153,14 +157,18 @@ class Engine:
             namespace=namespace,
             top_k=arguments.checked_top_k(top_k, vocabulary),
             logprobs=[] if true_or_false("logprobs", logprobs) else None,
+            repetition_penalty=arguments.checked_repetition_penalty(repetition_penalty),
             seed=arguments.checked_seed(seed, temperature),  # last: a refusal draws nothing
         )
-        try:
-            self._safely(self._enqueue, request)
-        except BaseException:
-            request.finish_reason = "cancelled"  # nobody will get to see it
-            self._needs_recovery = True
-            raise
+        with self._lock:
+            if self.busy and defaults.suppress_tokens != self._runner.suppress_tokens:
+                raise ValueError("suppress_tokens holds for all requests: let the others finish")
+            try:
+                self._safely(self._enqueue, request, defaults)
+            except BaseException:
+                request.finish_reason = "cancelled"  # nobody will get to see it
+                self._needs_recovery = True
+                raise
         return request
 
     def cancel(self, request: Request) -> None:
@@ -238,19 +246,20 @@ class Engine:
             self._needs_recovery = False
 
     def _warm_up(self) -> None:
-        self._look_closer()
-        self._follow_weights()  # graphs hold their addresses
+        if not self.busy:
+            self._runner.configure(generation_defaults(self._model))
+        self._invalidator.note_new_call()
+        self._invalidator.follow_model()
         cache = self.cache
         if not cache.request_ids and self._scheduler.make_room(1):
             self._runner.rehearse([min(2, cache.page_size, cache.max_seq_len)])
         self._runner.capture_all()
 
-    def _enqueue(self, request: Request) -> None:
-        self._look_closer()
+    def _enqueue(self, request: Request, defaults: GenerationDefaults) -> None:
+        if not self.busy:
+            self._runner.configure(defaults)
+        self._invalidator.note_new_call()
         self._scheduler.add(request)
-
-    def _look_closer(self) -> None:
-        self._look = max(self._look, Look.SAMPLE if self.busy else Look.READ)
 
     def _cancel(self, requests: list[Request]) -> None:
         for request in requests:
@@ -259,20 +268,7 @@ class Engine:
                 self._scheduler.remove(request)
 
     def _step(self) -> list[Request]:
-        if not self.busy:
-            return []
-        self._follow_weights()
-        return self._loop.step()
-
-    def _follow_weights(self) -> None:
-        if self._look is Look.READ:
-            self._dropout_warning.check(self._model)
-        weights = self._watch.current(self._look)
-        if weights != self._weights:
-            self._loop.restart()
-            self._scheduler.weights = weights.name
-            self._runner.forget_graphs()
-        self._weights, self._look = weights, Look.GLANCE
+        return self._invalidator.step() if self.busy else []
 
     def _check_is_ours(self, request: Request) -> None:
         if not request.done and request not in self._scheduler.requests:

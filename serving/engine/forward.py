@@ -6,7 +6,7 @@ from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache import PagedKvCache, Step
 from slotwise.serving.engine.report import pack_step
 from slotwise.serving.engine.rows import DecodeRows, Settings
-from slotwise.serving.engine.sampling import SamplingMode, sample_tokens
+from slotwise.serving.engine.sampling import Penalties, SamplingMode, sample_tokens
 from slotwise.serving.engine.transfer import upload
 from slotwise.serving.models.packed import PackedModel
 from slotwise.serving.models.resident_experts import experts_for_graphs
@@ -19,6 +19,7 @@ class Forward:
         self.packed = packed
         self.rows = DecodeRows(cache.max_slots, cache.max_seq_len, draft_tokens, cache.device)
         self.in_graph = False
+        self.suppressed: torch.Tensor | None = None
         self._experts_in_graph = experts_for_graphs(packed.model)
         self._kernels = cache.kernels
 
@@ -29,13 +30,14 @@ class Forward:
         tokens: list[int],
         counts: list[int],
         settings: Settings,
+        penalties: Penalties | None,
     ) -> torch.Tensor:
         """Draws once a row, after its last token."""
         device = step.positions.device
         last = upload(counts, torch.int64, device).cumsum(0) - 1
         logits = self.packed.logits(upload(tokens, torch.int64, device), step, last, counts)
         drawn, logprobs = sample_tokens(
-            logits, mode, *settings, step.positions[last], self._kernels
+            logits, mode, *settings, step.positions[last], self._kernels, penalties, self.suppressed
         )
         return pack_step(drawn[:, None], logprobs[:, None], self.rows.no_matches[: len(counts)])
 
@@ -48,7 +50,15 @@ class Forward:
         rows, draws = step.num_rows, step.num_tokens // step.num_rows
         logits = self._decode_logits(self.rows.texts.inputs[:rows, :draws].flatten(), step)
         settings = self.rows.settings(rows, draws)
-        drawn, logprobs = sample_tokens(logits, mode, *settings, step.positions, self._kernels)
+        drawn, logprobs = sample_tokens(
+            logits,
+            mode,
+            *settings,
+            step.positions,
+            self._kernels,
+            self.rows.penalties(rows),
+            self.suppressed,
+        )
         accept = KERNEL_SETS[self._kernels].accept
         accepted = accept(self.rows.texts, drawn.view(rows, draws), step.active)
         if draws > 1:
@@ -59,7 +69,7 @@ class Forward:
     def draft(self, rows: int) -> torch.Tensor:
         """After a plain step too: the lengths of its matches tell when drafts are worth a try."""
         texts = self.rows.texts
-        if texts.history is None:
+        if texts.inputs.shape[1] == 1:
             return self.rows.no_matches[:rows]
         own = texts.seats[:rows], texts.lengths[:rows], texts.inputs[:rows]
         return KERNEL_SETS[self._kernels].draft(texts.history, *own)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from transformers import PreTrainedModel
 
 from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
-from slotwise.kvcache.checks import whole_number
+from slotwise.kvcache.checks import true_or_false, whole_number
 from slotwise.serving.models.rope import MAX_CONTEXT, context_length, dynamic_rope, longest_context
 
 
@@ -24,6 +24,7 @@ class Limits:
         self.max_batch = whole_number("max_batch", self.max_batch, 1, 4096)
         self.page_size = whole_number("page_size", self.page_size, 1)
         self.prefill_tokens = whole_number("prefill_tokens", self.prefill_tokens, 1)
+        self.share_prefixes = true_or_false("share_prefixes", self.share_prefixes)
         most_drafts = MAX_TOKENS_PER_ROW - 1
         self.draft_tokens = whole_number("draft_tokens", self.draft_tokens, 0, most_drafts)
 
@@ -55,6 +56,24 @@ class Limits:
         if lost := " or ".join(name for name, is_wished in wishes.items() if is_wished):
             self.share_prefixes, self.draft_tokens = False, 0
             warnings.warn(f"no {lost}: the model has recurrent layers", stacklevel=3)
+
+    def fit_recurrent_state(self, state_bytes: int, budget: int) -> int:
+        """Returns what is left of `budget`. State takes up to half, or what one request needs."""
+        # Idle rows write to a slot of their own.
+        batch = max(1, min(self.max_batch, budget // 2 // state_bytes - 1))
+        taken = (batch + 1) * state_bytes
+        if taken >= budget:
+            raise MemoryError(
+                f"recurrent state takes {taken:,} bytes even with max_batch=1, and it counts "
+                f"towards the {budget:,} of memory: raise memory"
+            )
+        if batch < self.max_batch:
+            self.max_batch = batch
+            cause = (
+                f"each has {state_bytes:,} bytes of recurrent state, which counts towards memory"
+            )
+            warnings.warn(f"only {batch:,} requests run at once: {cause}", stacklevel=4)
+        return budget - taken
 
 
 def usual_length(model: PreTrainedModel) -> int:

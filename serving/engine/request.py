@@ -26,6 +26,7 @@ class Request:
     error: str | None = None  # the cause, if it finished with "error"
     top_k: int = 0  # 0 keeps every token
     logprobs: list[float] | None = field(default=None, repr=False)  # of `output`, if asked for
+    repetition_penalty: float = 1.0
 
     @property
     def done(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 from slotwise.kernels.accept import NO_TOKEN, Texts
 from slotwise.kernels.slot_table import MAX_STOP_TOKENS
 from slotwise.serving.engine.request import Request
+from slotwise.serving.engine.sampling import Penalties
 from slotwise.serving.engine.transfer import upload
 
 
@@ -30,7 +31,7 @@ class Settings(NamedTuple):
 
 
 class History:
-    """Every token of the decoding requests, to draft from.
+    """Every token of the decoding requests, to draft from and to penalize.
 
     A request keeps its seat as rows come and go, so that no token is uploaded twice.
     """
@@ -67,19 +68,58 @@ class DecodeRows:
         def filled(value: int, *shape: int) -> torch.Tensor:
             return torch.full((max_rows, *shape), value, dtype=torch.int32, device=device)
 
-        self._history = History(max_rows, max_seq_len + 1, device) if drafts else None
+        self._history: History | None = None
+        self._history_shape = max_rows, max_seq_len + 1
         self.texts = Texts(
             inputs=filled(0, 1 + drafts).long(),
             lengths=filled(2),  # padding too is drafted for, which takes two tokens
             max_lengths=filled(0),
             stop_tokens=filled(NO_TOKEN, MAX_STOP_TOKENS),
             seats=filled(0),
-            history=self._history.tokens if self._history else None,
+            history=None,
         )
         self.no_matches = filled(0)
+        self._penalties: torch.Tensor | None = None
         # Repeated for each draw of a row, which spares every step from doing so.
         columns = Settings.of([], device)
         self._settings = [column.new_zeros(max_rows, 1 + drafts) for column in columns]
+        if drafts:
+            self._keep_history()
+
+    @property
+    def penalizes(self) -> bool:
+        return self._penalties is not None
+
+    def start_penalizing(self) -> None:
+        """Rows must be loaded again, and graphs captured again."""
+        self._keep_history()
+        self._penalties = torch.ones_like(self.no_matches, dtype=torch.float32)
+
+    def penalties(self, rows: int) -> Penalties | None:
+        texts = self.texts
+        if self._penalties is None or texts.history is None:
+            return None
+        own = texts.seats[:rows], texts.lengths[:rows], texts.inputs[:rows]
+        return Penalties(self._penalties[:rows], texts.history, *own)
+
+    def prefill_penalties(self, batch: dict[Request, int]) -> Penalties | None:
+        """A row whose prompt goes on in a later step draws to no use, and needs no history."""
+        if self._penalties is None or self._history is None:
+            return None
+        drawing = [request for request, count in batch.items() if count == request.uncached]
+        seats, device = (
+            dict(zip(drawing, self._history.seat(drawing), strict=True)),
+            self._penalties.device,
+        )
+        return Penalties(
+            upload(
+                [r.repetition_penalty if r in seats else 1 for r in batch], torch.float32, device
+            ),
+            self._history.tokens,
+            upload([seats.get(r, 0) for r in batch], torch.int32, device),
+            upload([r.length if r in seats else 0 for r in batch], torch.int32, device),
+            self.texts.inputs[: len(batch)],
+        )
 
     def settings(self, rows: int, draws: int) -> Settings:
         return Settings(*(column[:rows, :draws].flatten() for column in self._settings))
@@ -97,5 +137,11 @@ class DecodeRows:
         fill(texts.stop_tokens, [[*r.stop_tokens, *padding][:MAX_STOP_TOKENS] for r in requests])
         if self._history:
             fill(texts.seats, self._history.seat(requests))
+        if self._penalties is not None:
+            fill(self._penalties, [r.repetition_penalty for r in requests])
         for column, values in zip(self._settings, Settings.of(requests, device), strict=True):
             column[:count] = values[:, None]
+
+    def _keep_history(self) -> None:
+        self._history = self._history or History(*self._history_shape, self.no_matches.device)
+        self.texts = self.texts._replace(history=self._history.tokens)

@@ -3,14 +3,18 @@
 import itertools
 from functools import partial
 
+import torch
+
 from slotwise.kvcache import DecodeGraph, PagedKvCache
 from slotwise.kvcache.cache import parts_of
 from slotwise.serving.engine.forward import Forward
+from slotwise.serving.engine.generation_config import GenerationDefaults, generation_defaults
 from slotwise.serving.engine.report import Progress, Report
 from slotwise.serving.engine.request import Request
 from slotwise.serving.engine.rows import Settings
 from slotwise.serving.engine.sampling import SamplingMode
 from slotwise.serving.engine.scheduler import ScheduledBatch
+from slotwise.serving.engine.transfer import upload
 from slotwise.serving.models.packed import PackedModel
 from slotwise.serving.models.resident_experts import reads_routing_back
 
@@ -44,10 +48,24 @@ class Runner:
         capture = capture and not self.eager_reason
         # Asked of a graph, which alone knows where capturing is possible.
         self.captures = DecodeGraph(cache, lambda step: None, capture).captures
+        self.suppress_tokens: frozenset[int] = frozenset()
+        self.configure(generation_defaults(self.model))
+
+    def configure(self, defaults: GenerationDefaults) -> None:
+        """Readies the steps for the generation config. No request may be running."""
+        if defaults.repetition_penalty != 1:
+            self._start_penalizing()
+        if defaults.suppress_tokens != self.suppress_tokens:
+            vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
+            tokens = [token for token in defaults.suppress_tokens if 0 <= token < vocabulary]
+            self.forget_graphs()
+            self._forward.suppressed = (
+                upload(tokens, torch.int64, self.cache.device) if tokens else None
+            )
+            self.suppress_tokens = defaults.suppress_tokens
 
     def forget_graphs(self) -> None:
         self._graphs.clear()
-        self.forget_rows()
 
     def forget_rows(self) -> None:
         self._loaded = []
@@ -58,8 +76,11 @@ class Runner:
         requests, counts = list(batch), list(batch.values())
         chunks = (r.tokens[r.cached : r.cached + count] for r, count in batch.items())
         tokens, settings = list(itertools.chain(*chunks)), Settings.of(requests, self.cache.device)
+        if any(request.repetition_penalty != 1 for request in requests):
+            self._start_penalizing()
+        penalties = self._forward.rows.prefill_penalties(batch)
         step = self.cache.step({request.id: count for request, count in batch.items()})
-        packed = self._forward.prefill(_mode(requests), step, tokens, counts, settings)
+        packed = self._forward.prefill(_mode(requests), step, tokens, counts, settings, penalties)
         return Report(packed[None], self.cache.saturated)
 
     def decode(self, requests: list[Request], steps: int, draws: int) -> Report:
@@ -104,6 +125,13 @@ class Runner:
             self.decode(list(batch), 1, draws)
         for request in batch:
             self.cache.release(request.id)
+
+    def _start_penalizing(self) -> None:
+        """Every step then has the penalty's launches, so that there are no more graphs to keep."""
+        if not self._forward.rows.penalizes:
+            self.forget_graphs()
+            self.forget_rows()
+            self._forward.rows.start_penalizing()
 
     def _load(self, requests: list[Request]) -> None:
         """Tells the device about its rows, unless they are those of the last decode."""

@@ -4,14 +4,17 @@ FlashInfer's samplers draw from a generator of their own, which would change a s
 """
 
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 
 from slotwise.kernels.cutoff import find_cutoffs, find_cutoffs_torch
+from slotwise.kernels.penalty import penalize, penalize_torch
 from slotwise.kernels.sample import NOT_FINITE as NOT_FINITE
 from slotwise.kernels.sample import Draw, draw_tokens, draw_tokens_torch
 
 _KERNELS = {"triton": (find_cutoffs, draw_tokens), "torch": (find_cutoffs_torch, draw_tokens_torch)}
+_PENALIZE = {"triton": penalize, "torch": penalize_torch}
 
 
 class SamplingMode(IntEnum):
@@ -20,6 +23,16 @@ class SamplingMode(IntEnum):
     GREEDY = 0
     TEMPERATURE = 1
     FILTERED = 2
+
+
+class Penalties(NamedTuple):
+    """Each row's repetition penalty and its tokens so far, as `penalize` takes them."""
+
+    penalties: torch.Tensor
+    history: torch.Tensor
+    seats: torch.Tensor
+    lengths: torch.Tensor
+    inputs: torch.Tensor
 
 
 def sample_tokens(
@@ -31,17 +44,28 @@ def sample_tokens(
     seeds: torch.Tensor,
     positions: torch.Tensor,
     kernels: str,
+    penalties: Penalties | None = None,
+    suppressed: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A token and its log-probability for each row of `logits` [rows, vocabulary].
 
     Temperature 0 makes a row greedy, and a top-k of 0 is none. A row with a NaN, an overflow or no
-    possible token gets NOT_FINITE.
+    possible token gets NOT_FINITE. `suppressed` lists tokens that are never drawn.
     """
     cutoffs_of, draw_from = _KERNELS[kernels]
-    logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    if mode is SamplingMode.GREEDY:
-        return draw_from(logits, None)
-    temperature, cutoffs = temperature.contiguous(), None
-    if mode is SamplingMode.FILTERED:
-        cutoffs = cutoffs_of(logits, temperature, top_k.contiguous(), top_p.contiguous())
-    return draw_from(logits, Draw(temperature, seeds.contiguous(), positions.contiguous(), cutoffs))
+    scores = logits = logits if logits.stride(1) == 1 else logits.contiguous()
+    if penalties is not None:
+        scores = _PENALIZE[kernels](logits, *penalties)
+    if suppressed is not None:
+        scores = scores.index_fill(1, suppressed, -torch.inf)
+    draw = None
+    if mode is not SamplingMode.GREEDY:
+        temperature, cutoffs = temperature.contiguous(), None
+        if mode is SamplingMode.FILTERED:
+            cutoffs = cutoffs_of(scores, temperature, top_k.contiguous(), top_p.contiguous())
+        draw = Draw(temperature, seeds.contiguous(), positions.contiguous(), cutoffs)
+    tokens, logprobs = draw_from(scores, draw)
+    if scores is not logits:  # Log-probabilities are the model's own.
+        every = logits.log_softmax(1, dtype=torch.float32)
+        logprobs = every.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+    return tokens, logprobs

@@ -5,7 +5,7 @@ recomputed later, so the oldest always advances.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import PagedKvCache, PrefixIndex
@@ -17,10 +17,7 @@ ScheduledBatch = dict[Request, int]  # how many tokens each row of a step comput
 
 
 class Scheduler:
-    """`requests` and their tokens are the truth. `restart` rebuilds all else from them.
-
-    `weights_are_unchanged` takes a closer look at them than a step does.
-    """
+    """`requests` and their tokens are the truth. `restart` rebuilds all else from them."""
 
     def __init__(
         self,
@@ -28,16 +25,16 @@ class Scheduler:
         prefill_tokens: int,
         share_prefixes: bool,
         stats: Stats,
-        weights_are_unchanged: Callable[[], bool],
     ) -> None:
         # These three are ordered sets, oldest first.
         self.requests: dict[Request, bool] = {}  # and whether each has ever been admitted
         self._waiting: OrderedDict[Request, None] = OrderedDict()
-        self._running: dict[Request, None] = {}
+        self._running: dict[Request, Hashable] = {}  # and the namespace that each started in
         # Done, and holding pages to be indexed. That waits for the device, which may be ahead.
-        self._answered: list[Request] = []
-        self.weights: Hashable = None  # only prefixes that these computed are shared
-        self._weights_are_unchanged = weights_are_unchanged
+        self._answered: dict[Request, Hashable] = {}
+        self.shares_prefixes = share_prefixes
+        self.model_name: Hashable = None  # Only prefixes that this model computed are shared.
+        self.has_published = False  # The caller resets it.
         self._cache = cache
         groups = parts_of(cache)[1].groups
         self._most_pages_a_request = groups.most_pages(groups.reaches[0], slots=1)
@@ -53,8 +50,7 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         """What it generated is indexed, for a chat's next turn."""
         if self._has_pages_to_add(request):
-            del self._running[request]
-            self._answered.append(request)
+            self._answered[request] = self._running.pop(request)
         else:
             if request in self._running:
                 self.preempt(request)
@@ -62,8 +58,8 @@ class Scheduler:
         del self.requests[request]
         self._pool_is_full = False
         # The device would go on with a cancelled request.
-        if request.finish_reason == "cancelled" or not self._running:
-            self._index_answers()
+        if request.finish_reason == "cancelled":
+            self.index_answers()
 
     def preempt(self, request: Request) -> None:
         del self._running[request]
@@ -75,7 +71,7 @@ class Scheduler:
 
     def restart(self) -> None:
         """Drops what the requests have cached, from any state. They lose time, and no token."""
-        self._answered = []
+        self._answered = {}
         for request_id in self._cache.request_ids:
             self._cache.release(request_id)
         for request in list(self.requests):
@@ -88,7 +84,7 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch:
         """The next step, for which the pool has room: all who decode, and chunks of prompts."""
-        self._index_answers()
+        self.index_answers()
         self._admit()
         batch, budget = {}, self._prefill_tokens
         for request in self._running:
@@ -121,13 +117,19 @@ class Scheduler:
         """Evicts cached prefixes, if it must, until so many pages are free."""
         if self._cache.has_room(pages):
             return True
-        self._index_answers()
+        self.index_answers()
         return self._prefixes is not None and self._prefixes.evict(pages)
 
     def publish(self, request: Request) -> None:
         if self._prefixes is not None:
-            tokens = request.tokens[: request.cached]
-            self._prefixes.publish(request.id, tokens, (self.weights, request.namespace))
+            self.has_published = True
+            namespace = self._running.get(request) or self._answered[request]
+            self._prefixes.publish(request.id, request.tokens[: request.cached], namespace)
+
+    def index_answers(self) -> None:
+        for request in self._answered:
+            self.publish(request)
+        self._release_answered()
 
     def clear_prefixes(self) -> None:
         if self._prefixes is not None:
@@ -141,16 +143,9 @@ class Scheduler:
         has_new_page = request.cached // size > len(request.prompt) // size
         return self._prefixes is not None and is_sound and has_new_page
 
-    def _index_answers(self) -> None:
-        # Decode steps only glance at the weights, and would have missed a write through `.data`.
-        if self._answered and self._weights_are_unchanged():
-            for request in self._answered:
-                self.publish(request)
-        self._release_answered()
-
     def _release_answered(self) -> None:
         while self._answered:
-            request = self._answered.pop()
+            request = self._answered.popitem()[0]
             self._cache.release(request.id)
             request.cached = 0
 
@@ -189,9 +184,9 @@ class Scheduler:
 
     def _start(self, request: Request) -> Request:
         self._cache.acquire(request.id)
-        self._running[request] = self._waiting.pop(request)
+        del self._waiting[request]
+        self._running[request] = namespace = self.model_name, request.namespace
         if self._prefixes is not None:
-            namespace = self.weights, request.namespace
             request.cached = self._prefixes.reuse(request.id, request.tokens, namespace)
         return request
 

@@ -1,4 +1,4 @@
-"""The size of an engine's pool, where the caller has not given one."""
+"""The size of an engine's pool."""
 
 import weakref
 from collections.abc import Callable
@@ -11,40 +11,57 @@ from transformers import PreTrainedModel
 
 from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import PagedKvCache
-from slotwise.kvcache.sizes import free_memory
+from slotwise.kvcache.sizes import bytes_in, free_memory
 from slotwise.serving.engine.limits import Limits
 from slotwise.serving.engine.runner import Runner
 from slotwise.serving.engine.sampling import SamplingMode
 from slotwise.serving.models.attention import inference
 from slotwise.serving.models.packed import PackedModel
-from slotwise.serving.models.pool import affordable_pages, new_pool
+from slotwise.serving.models.packing import Packing
+from slotwise.serving.models.pool import affordable_pages, check_memory, new_pool
 
 _USABLE = 0.9  # of free memory. The rest is for fragments, kernels' code and longer contexts.
 
 
-def pool_for(model: PreTrainedModel, limits: Limits, options: dict[str, Any]) -> PagedKvCache:
-    """Room for a full batch at full length, as far as memory allows."""
-    memory, sizes = options.get("memory"), limits.pool_sizes
-    if options.get("num_pages") is None and (memory is None or is_auto(memory)):
-        options = options | {"memory": None}
-        budget = None if memory is None else _measured_budget(model, limits, options)
-        affordable = affordable_pages(
-            model, budget=budget, kv_dtype=options.get("kv_dtype"), **sizes
-        )
-        wanted = limits.max_batch * ceil_div(limits.max_seq_len, limits.page_size)
-        options["num_pages"] = min(wanted, affordable)
-    elif is_auto(memory):
-        raise ValueError("size the pool with one of num_pages and memory")
-    return new_pool(model, **sizes, **options)
+def pool_for(
+    model: PreTrainedModel, packing: Packing, limits: Limits, options: dict[str, Any]
+) -> PagedKvCache:
+    """Room for a full batch at full length, as far as memory allows. It may lower `max_batch`."""
+    memory = options.get("memory")
+    if options.get("num_pages") is not None:
+        if memory is not None:
+            raise ValueError("size the pool with one of num_pages and memory")
+        return new_pool(model, **limits.pool_sizes, **options)
+
+    state_bytes = sum(mixer.state_bytes for mixer in packing.mixers)
+    if memory is not None and not is_auto(memory):
+        check_memory(memory)
+        if state_bytes:
+            memory = limits.fit_recurrent_state(state_bytes, bytes_in(memory, model.device))
+        return new_pool(model, **limits.pool_sizes, **options | {"memory": memory})
+
+    options = options | {"memory": None}
+    budget = free_memory(model.device) // (1 if is_auto(memory) else 2)
+    if state_bytes:
+        budget = limits.fit_recurrent_state(state_bytes, budget)
+    if is_auto(memory):
+        budget = _measured_budget(model, packing, limits, options)
+    affordable = affordable_pages(
+        model, budget=budget, kv_dtype=options.get("kv_dtype"), **limits.pool_sizes
+    )
+    wanted = limits.max_batch * ceil_div(limits.max_seq_len, limits.page_size)
+    return new_pool(model, **limits.pool_sizes, **options | {"num_pages": min(wanted, affordable)})
 
 
 def is_auto(memory: int | str | None) -> bool:
     return isinstance(memory, str) and memory.strip().lower() == "auto"
 
 
-def _measured_budget(model: PreTrainedModel, limits: Limits, options: dict[str, Any]) -> int:
+def _measured_budget(
+    model: PreTrainedModel, packing: Packing, limits: Limits, options: dict[str, Any]
+) -> int:
     with inference():
-        needed = _memory_beside_the_pool(model, limits, options)
+        needed = _memory_beside_the_pool(model, packing, limits, options)
     free = free_memory(model.device)
     if needed >= _USABLE * free:
         raise MemoryError(
@@ -54,7 +71,9 @@ def _measured_budget(model: PreTrainedModel, limits: Limits, options: dict[str, 
     return int(_USABLE * free) - needed
 
 
-def _memory_beside_the_pool(model: PreTrainedModel, limits: Limits, options: dict[str, Any]) -> int:
+def _memory_beside_the_pool(
+    model: PreTrainedModel, packing: Packing, limits: Limits, options: dict[str, Any]
+) -> int:
     """Runs the largest step of each kind, on a pool that holds no more than they need."""
     rows = limits.max_batch
     # One token for every row, and the step's prompt tokens in as few rows as will hold them.
@@ -65,8 +84,9 @@ def _memory_beside_the_pool(model: PreTrainedModel, limits: Limits, options: dic
 
     def start_and_prefill() -> None:
         cache = new_pool(model, **limits.pool_sizes, **options | {"num_pages": pages})
-        packed = PackedModel(model, cache)
-        runners.append(Runner(packed, cache, False, 0 if packed.has_state else limits.draft_tokens))
+        runners.append(
+            Runner(PackedModel(model, cache, packing), cache, False, limits.draft_tokens)
+        )
         runners[0].rehearse(counts)
 
     prefill = peak_bytes(start_and_prefill, model.device)

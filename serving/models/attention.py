@@ -13,10 +13,18 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models.masks import Evidence, MaskKind, Reach, mask_kind
+from slotwise.serving.models.origin import is_from_transformers
 
 Result = TypeVar("Result")
 
@@ -37,6 +45,8 @@ class Options(NamedTuple):
     reaches: tuple[Reach, ...]  # any of them gives its mask
     soft_cap: float | None
     sinks: torch.Tensor | None
+    # The layer's eager attention, which takes Q, K and V by head, and a mask to add to the scores.
+    eager: Callable[..., tuple] | None = None
 
 
 class Attention(Protocol):
@@ -107,6 +117,20 @@ def run_with(
             settings.update(stock)  # calls no Python, so no signal handler can run first
 
 
+def check_attention_function(model: PreTrainedModel) -> None:
+    """We replace it, and no trial on a few tokens could show all that a user's own one does."""
+    name = model.config.get_text_config(decoder=True)._attn_implementation or "eager"
+    name = _stock_behind.get(name, name).removeprefix("paged|")
+    attention = ALL_ATTENTION_FUNCTIONS.get(name) or _eager_attention_of(model.get_decoder())
+    for function in attention, ALL_MASK_ATTENTION_FUNCTIONS.get(name):
+        if function and not is_from_transformers(function):
+            raise UnsupportedFeature(
+                f"a custom function behind attn_implementation={name!r}, which may give other "
+                "logits than softmax(QK)V does",
+                'use one of transformers\' own, as with model.set_attn_implementation("sdpa")',
+            )
+
+
 def lock_of(config: PreTrainedConfig) -> threading.RLock:
     """Forward passes take turns, since ours change the config, which models may share."""
     config = config.get_text_config(decoder=True)
@@ -154,16 +178,24 @@ def _mask(stock: str, /, **arguments: Any) -> object:
 def _attention(stock: str, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> tuple:
     # The compiler cannot read a context variable, but only a paged pass makes such a mask.
     if torch.compiler.is_compiling() and MaskKind in map(type, (*args, *kwargs.values())):
-        return _paged_attention(_attend_as_operator, *args, **kwargs), None
+        return _paged_attention(_attend_as_operator, None, *args, **kwargs), None
+    eager = _eager_attention_of(module)
     if current := _pass.get():
-        return _paged_attention(current.attention.attend, *args, **kwargs), None
-    if stock == "eager":
-        return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **kwargs)
-    return AttentionInterface()[stock](module, *args, **kwargs)
+        others = {name: value for name, value in kwargs.items() if name != "attention_mask"}
+        eager = eager and partial(eager, module, **others)
+        return _paged_attention(current.attention.attend, eager, *args, **kwargs), None
+    return ALL_ATTENTION_FUNCTIONS.get(stock, eager)(module, *args, **kwargs)
+
+
+def _eager_attention_of(module: torch.nn.Module) -> Any:
+    """Each model's file has its own."""
+    files = (sys.modules.get(kind.__module__) for kind in type(module).__mro__)
+    return next(filter(None, (getattr(f, "eager_attention_forward", None) for f in files)), None)
 
 
 def _paged_attention(
     attend: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Options], torch.Tensor],
+    eager: Callable[..., tuple] | None,
     /,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -185,14 +217,14 @@ def _paged_attention(
     if dropout:
         raise UnsupportedFeature("attention dropout", "call model.eval()")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options = Options(scaling, attention_mask.reaches, softcap or None, s_aux)
+    options = Options(scaling, attention_mask.reaches, softcap or None, s_aux, eager)
     return attend(q, k, v, options)
 
 
 def _attend_as_operator(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options
 ) -> torch.Tensor:
-    scale, reaches, soft_cap, sinks = options
+    scale, reaches, soft_cap, sinks, _ = options
     windows, chunks = [r.window or 0 for r in reaches], [r.chunk or 0 for r in reaches]
     return _attend(q, k, v, scale, windows, chunks, soft_cap, sinks, TURN)
 

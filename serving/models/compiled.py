@@ -6,6 +6,7 @@ as quickly as a shallow one, and masks, pages and sampling stay out of the compi
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from slotwise.kvcache import LayerSpec
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models.attention import in_paged_pass
-from slotwise.serving.models.stand_ins import run_as
+from slotwise.serving.models.stand_ins import has_own_forward, run_with_forwards
 
 Result = TypeVar("Result")
 
@@ -41,13 +42,17 @@ class CompiledLayers:
         if not layers:
             raise UnsupportedFeature("compiling a model that does not mark its decoder layers")
         experts = [module for module in modules if hasattr(module, "is_transposed")]
-        self._subclasses = {layer: _compiled(layer.__class__) for layer in layers}
-        self._subclasses |= {module: _never_compiled(module.__class__) for module in experts}
+        self._stand_ins = dict.fromkeys(layers, _compiled) | dict.fromkeys(experts, _never_compiled)
 
     def run(self, forward: Callable[[], Result]) -> Result:
         """The caller holds the model's lock."""
+        methods = {
+            module: MethodType(stand_in(type(module).forward), module)
+            for module, stand_in in self._stand_ins.items()
+            if not has_own_forward(module)
+        }
         with torch._dynamo.config.patch(_SETTINGS):
-            return run_as(self._subclasses, forward)
+            return run_with_forwards(methods, forward)
 
 
 class IdleStep:
@@ -63,16 +68,16 @@ class IdleStep:
 
 
 @cache
-def _compiled(stock: Any) -> type:
-    compiled = torch.compile(stock.forward, dynamic=True, options=_OPTIONS)
+def _compiled(stock: Callable) -> Callable:
+    compiled = torch.compile(stock, dynamic=True, options=_OPTIONS)
 
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return (compiled if in_paged_pass() else stock.forward)(self, *args, **kwargs)
+        return (compiled if in_paged_pass() else stock)(self, *args, **kwargs)
 
-    return type(stock.__name__, (stock,), {"forward": forward})
+    return forward
 
 
 @cache
-def _never_compiled(stock: Any) -> type:
+def _never_compiled(stock: Callable) -> Callable:
     """For experts, whose shapes follow the routing."""
-    return type(stock.__name__, (stock,), {"forward": torch.compiler.disable(stock.forward)})
+    return torch.compiler.disable(stock)

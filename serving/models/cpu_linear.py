@@ -7,14 +7,15 @@ go stale when it is edited.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from types import MethodType
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from slotwise.serving.models.attention import in_paged_pass
-from slotwise.serving.models.stand_ins import run_as
+from slotwise.serving.models.stand_ins import has_own_forward, run_with_forwards
 
 Result = TypeVar("Result")
 
@@ -35,8 +36,15 @@ class CpuLinears:
 
     def run(self, forward: Callable[[], Result]) -> Result:
         """The caller holds the model's lock."""
-        linears = (linear for linear in self._linears if type(linear) is nn.Linear)
-        return run_as(dict.fromkeys(linears, FasterLinear), forward)
+        linears = filter(is_stock_linear, self._linears)
+        return run_with_forwards({each: MethodType(_forward, each) for each in linears}, forward)
+
+
+def is_stock_linear(module: Any) -> bool:
+    """Whether it computes `input @ weight.T + bias`, by torch's method or by ours."""
+    if type(module) is not nn.Linear:
+        return False
+    return not has_own_forward(module) or getattr(module.forward, "__func__", None) is _forward
 
 
 def _gains(module: nn.Module) -> bool:
@@ -59,19 +67,18 @@ def _threads() -> int:
     return torch.get_num_threads()
 
 
-class FasterLinear(nn.Linear):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, slabs = self.weight, _threads()
-        is_ours = torch.compiler.is_compiling() or in_paged_pass()
-        if not is_ours or not _is_plain(weight):
-            return super().forward(input)
-        if _suits_onednn(input):
-            output = torch.ops.slotwise_internal.onednn_product(input, weight)
-        elif slabs > 1 and len(weight) % slabs == 0 and not _has_fewer_rows(input, _FEWEST_ROWS):
-            output = _product_in_slabs(input, weight, slabs)
-        else:
-            return super().forward(input)
-        return output if self.bias is None else output.add_(self.bias)
+def _forward(self: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+    weight, slabs = self.weight, _threads()
+    is_ours = torch.compiler.is_compiling() or in_paged_pass()
+    if not is_ours or not _is_plain(weight):
+        return nn.Linear.forward(self, input)
+    if _suits_onednn(input):
+        output = torch.ops.slotwise_internal.onednn_product(input, weight)
+    elif slabs > 1 and len(weight) % slabs == 0 and not _has_fewer_rows(input, _FEWEST_ROWS):
+        output = _product_in_slabs(input, weight, slabs)
+    else:
+        return nn.Linear.forward(self, input)
+    return output if self.bias is None else output.add_(self.bias)
 
 
 def _has_fewer_rows(input: torch.Tensor, rows: int) -> bool:

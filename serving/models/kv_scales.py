@@ -1,11 +1,15 @@
 """The scales that a checkpoint gives for an FP8 KV cache. transformers drops them as it loads."""
 
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+from huggingface_hub import constants
+from huggingface_hub.file_download import repo_folder_name
 from safetensors import safe_open
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
@@ -51,19 +55,45 @@ def layer_scales(model: PreTrainedModel, numbers: Sequence[int]) -> dict[str, li
 
 
 def _read_from_files(model: PreTrainedModel) -> dict[str, float]:
-    # Newer transformers forgets which revision it loaded, and then the main one is read.
-    revision = getattr(model.config, "_commit_hash", None)
-    try:
-        config = cached_file(
-            model.name_or_path or "", "config.json", revision=revision, local_files_only=True
-        )
-        if config is None:
-            return {}
-        checkpoint = Checkpoint(Path(config).parent)
-    except (OSError, ValueError):  # the model was made in memory, or not from safetensors
+    if not model.name_or_path:  # The model was made in memory.
         return {}
-    tensors = {}
-    for name in filter(_SCALE.fullmatch, checkpoint.tensors):
+    found = [kv_scales_in(dict(_tensors(each, _SCALE.fullmatch))) for each in _checkpoints(model)]
+    if found and all(scales == found[0] for scales in found):
+        return found[0]
+    warnings.warn(
+        f"cannot find the safetensors files that {model.name_or_path} was loaded from, so the FP8 "
+        "cache has scales of 1: if the checkpoint has others, pass them as k_scale and v_scale",
+        stacklevel=2,
+    )
+    return {}
+
+
+def _checkpoints(model: PreTrainedModel) -> list[Checkpoint]:
+    """Those that the model may have been loaded from."""
+    name, where = str(model.name_or_path), vars(model).get("_slotwise_files")
+    with suppress(OSError, ValueError):
+        if where is not None or Path(name).is_dir():
+            config = cached_file(name, "config.json", local_files_only=True, **where or {})
+            return [Checkpoint(Path(config).parent)] if config else []
+        # It was loaded before our import, so only its weights tell which revision it is.
+        repo = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+        folders = {file.parent for file in repo.glob("snapshots/**/*.safetensors")}
+        return [each for each in map(Checkpoint, folders) if _holds_weights_of(model, each)]
+    return []
+
+
+def _holds_weights_of(model: PreTrainedModel, checkpoint: Checkpoint) -> bool:
+    weights = model.state_dict()
+    shared = weights.keys() & checkpoint.tensors.keys()
+    stored = _tensors(checkpoint, shared.__contains__)
+    return bool(shared) and all(
+        torch.equal(t.to(weights[name]), weights[name]) for name, t in stored
+    )
+
+
+def _tensors(
+    checkpoint: Checkpoint, is_wanted: Callable[[str], object]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for name in filter(is_wanted, checkpoint.tensors):
         with safe_open(checkpoint.shards[checkpoint.tensors[name].shard_index], "pt") as shard:
-            tensors[name] = shard.get_tensor(name)
-    return kv_scales_in(tensors)
+            yield name, shard.get_tensor(name)

@@ -5,11 +5,12 @@ A layer caches a latent `c` and a rotary key `r`. One linear map gives each head
 itself, with `W_k` folded into the query and `W_v` applied to the output.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from slotwise.serving.models.cpu_linear import FasterLinear
+from slotwise.serving.models.cpu_linear import is_stock_linear
+from slotwise.serving.models.hooks import hook_ids
 
 
 class Expansion(NamedTuple):
@@ -20,9 +21,13 @@ class Expansion(NamedTuple):
     latent_dim: int
     v_dim: int
 
+    @property
+    def module(self) -> torch.nn.Module:
+        return getattr(self.owner, self.name)
+
     def matrices(self, heads: int, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """`W_k` and `W_v`, each `[heads, size, latent_dim]`."""
-        module = getattr(self.owner, self.name)
+        module: Any = self.module
         if _is_only_its_weight(module):
             weight = module.weight
         else:  # adapted, quantised or offloaded
@@ -48,7 +53,7 @@ def _by_head(states: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
 
 def _is_only_its_weight(module: torch.nn.Module) -> bool:
     return (
-        type(module) in (torch.nn.Linear, FasterLinear)
+        is_stock_linear(module)
         and type(module.weight) is torch.nn.Parameter
-        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        and not hook_ids(module)
     )

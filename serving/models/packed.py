@@ -8,11 +8,12 @@ import torch
 from transformers import PreTrainedModel
 
 from slotwise.kvcache import PagedKvCache, Step
-from slotwise.serving.models.attention import run_paged
+from slotwise.serving.errors import UnsupportedFeature
+from slotwise.serving.models.attention import check_attention_function, run_paged
 from slotwise.serving.models.compiled import TOKEN_COUNTS, CompiledLayers, IdleStep
 from slotwise.serving.models.cpu_linear import CpuLinears
 from slotwise.serving.models.masks import Evidence
-from slotwise.serving.models.packing import find_packing
+from slotwise.serving.models.packing import Packing, find_packing
 from slotwise.serving.models.pass_cache import PassCache, empty_layers, offsets_of
 from slotwise.serving.models.probe import kv_shape
 from slotwise.serving.models.recurrent import SlotStates
@@ -20,23 +21,21 @@ from slotwise.serving.models.rope import dynamic_rope
 from slotwise.serving.models.step_attention import StepAttention
 from slotwise.serving.models.trial import cache_argument, takes
 
+_NEEDS_NEW_ENGINE = "the pool was built before it, so make a new Engine"
+
 
 class PackedModel:
     """All that is particular to a model, for an engine whose `cache` came from `new_pool`.
 
-    has_state:    some layers are recurrent, so a request cannot share a prefix or roll back.
     eager_reason: why a decode step cannot be captured, if that is known before trying.
-
-    Raises UnsupportedFeature for a model whose tokens cannot be packed.
     """
 
-    def __init__(self, model: PreTrainedModel, cache: PagedKvCache) -> None:
+    def __init__(self, model: PreTrainedModel, cache: PagedKvCache, packing: Packing) -> None:
         self.model = model
         self._shape = kv_shape(model)
-        self._packing = find_packing(model)
-        self.has_state = bool(self._packing.mixers)
+        self._packing = packing
         self.eager_reason = _why_eager(model)
-        self._dtype = cache.dtype
+        self._cache = cache
         self._linears = CpuLinears(model)
         self._selects_logits = takes(model, "logits_to_keep")
         self._cache_argument = cache_argument(model)
@@ -50,6 +49,20 @@ class PackedModel:
         for count in TOKEN_COUNTS:
             step: Any = IdleStep(count, self._shape.layers, self.model.device)
             self.logits(step.positions.long(), step)
+
+    def refit(self, probe: bool) -> None:
+        """Follows a model that has changed, or refuses it. `probe` tries its packing anew."""
+        model, cache = self.model, self._cache
+        if (model.dtype, model.device) != (cache.dtype, cache.device):
+            raise UnsupportedFeature("a change of dtype or device", _NEEDS_NEW_ENGINE)
+        shape = kv_shape(model)
+        if shape is self._shape and not probe:
+            return
+        packing = find_packing(model)
+        mixers, known = ([each[:2] for each in one.mixers] for one in (packing, self._packing))
+        if shape.layers != cache.layers[: len(shape.layers)] or mixers != known:
+            raise UnsupportedFeature("a change in what the layers cache", _NEEDS_NEW_ENGINE)
+        self._shape, self._packing, self._cache_layers = shape, packing, empty_layers(model.config)
 
     def check_length(self, length: int) -> None:
         self._shape.check_length(length)
@@ -67,8 +80,9 @@ class PackedModel:
         counts:  each row's number of tokens; None in a decode step.
         experts: an experts implementation of transformers, for this pass alone.
         """
+        check_attention_function(self.model)
         select = {"logits_to_keep": wanted} if wanted is not None and self._selects_logits else {}
-        attention = StepAttention(step, self._shape, self._dtype)
+        attention = StepAttention(step, self._shape, self._cache.dtype)
         inputs = {"input_ids": tokens[None], "position_ids": step.positions[None].long(), **select}
         if self._packing.needs_cache:
             forward = self._with_cache(inputs, attention, step, counts)
@@ -94,7 +108,7 @@ class PackedModel:
         past = offsets_of(step.positions) if self._packing.counts_positions else 0
         cache = PassCache(attention, self._cache_layers, past)
         forward = partial(self.model, **inputs, **{self._cache_argument: cache}, use_cache=True)
-        if not self.has_state:
+        if not self._packing.mixers:
             return forward
         return partial(self._states.run, forward, cache, self._states.spans(step, counts))
 

@@ -9,12 +9,20 @@ from transformers import PreTrainedModel
 
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models import trial
-from slotwise.serving.models.attention import inference, lock_of
+from slotwise.serving.models.attention import current_attention, inference, lock_of
 from slotwise.serving.models.pass_cache import PassCache, keeps_state, offsets_of
 from slotwise.serving.models.probe import kv_shape
-from slotwise.serving.models.recurrent import Mixer, SlotStates, Span, states_in, with_states
+from slotwise.serving.models.recurrent import (
+    Mixer,
+    SlotStates,
+    Span,
+    run_token_by_token,
+    states_in,
+    with_states,
+)
 from slotwise.serving.models.rope import MAX_CONTEXT
-from slotwise.serving.models.witness import Call, Reference
+from slotwise.serving.models.rounding import Pair, agree, gap
+from slotwise.serving.models.witness import Call, Isolated, Reference
 
 
 class Packing(NamedTuple):
@@ -23,56 +31,107 @@ class Packing(NamedTuple):
     mixers: Sequence[Mixer]
 
 
+Trace = list[torch.Tensor]
+
+
 def find_packing(model: PreTrainedModel) -> Packing:
-    """Tokens must give the same results in reverse order, and whatever the cache's length."""
+    """No token may reach another request's, or depend on its place in the row."""
     is_latent = any(kv_shape(model).expansions)
     if not trial.takes(model, "position_ids"):
         raise UnsupportedFeature("packing tokens for a model that takes no position_ids")
-    plain, mixers = _find_mixers(model)
-    usual, counting = Packing(is_latent or bool(mixers), False, mixers), Packing(True, True, mixers)
-    # In this order, so that a table of positions is never indexed by the long past.
-    if _packs(model, usual, plain, past=0):
-        far = trial.plain_trace(model, past=MAX_CONTEXT)
-        if trial.gap(plain, far) and _packs(model, counting, far, past=MAX_CONTEXT):
-            return counting
-        if not trial.differ(model, plain, far):
-            return usual
-    elif _packs(model, counting, plain, past=0):
-        return counting
+    with lock_of(model.config), inference():
+        mixers = _find_mixers(model)
+        packing = _find_positions(model, Packing(is_latent or bool(mixers), False, mixers))
+        if packing and _keeps_requests_apart(model, packing):
+            return packing
     raise UnsupportedFeature(
         "packing tokens for a model that counts positions apart from position_ids, or mixes "
-        "tokens outside its cache",
+        "tokens outside its cache, in its own code or in a hook",
         "use attach",
     )
 
 
-def _packs(model: PreTrainedModel, packing: Packing, plain: list[torch.Tensor], past: int) -> bool:
-    positions = trial.in_order(model).flip(0)
-    attention = Reference(positions)
-    if not packing.needs_cache:
-        return not trial.differ(model, plain, trial.trace(model, attention, None))
-    offsets = offsets_of(positions + past) if packing.counts_positions else 0
-    cache, slot = trial.new_cache(model, attention, offsets), positions.new_zeros(1)
-    *later, first = range(len(positions))
-    spans = [Span(first, 1, None, slot), *(Span(start, 1, slot, slot) for start in later[::-1])]
+def _find_positions(model: PreTrainedModel, usual: Packing) -> Packing | None:
+    """Tokens must give the same results in reverse order, and whatever the cache's length."""
+    counting = usual._replace(needs_cache=True, counts_positions=True)
+    in_order = partial(_in_order, model, usual.mixers)
+    plain = in_order(past=0)
+    # This comes first, so that a table of positions is never indexed by the long past.
+    if not _packs(model, usual, plain, past=0):
+        return counting if _packs(model, counting, plain, past=0) else None
+    far = in_order(past=MAX_CONTEXT)
+    if gap(_paired(plain, far)) and _packs(model, counting, far, past=MAX_CONTEXT):
+        return counting
+    is_same = agree(model, _paired(plain, far), lambda: _paired(in_order(0), in_order(MAX_CONTEXT)))
+    return usual if is_same else None
+
+
+def _packs(model: PreTrainedModel, packing: Packing, plain: Trace, past: int) -> bool:
+    def again() -> list[Pair]:
+        return _paired(_reversed(model, packing, past), _in_order(model, packing.mixers, past))
+
     try:
-        with lock_of(model.config), inference():
-            forward = partial(trial.trace, model, attention, cache)
-            packed = SlotStates(packing.mixers, 1).run(forward, cache, spans)
+        packed = _reversed(model, packing, past)
     except (torch.OutOfMemoryError, UnsupportedFeature):
         raise
-    except (RuntimeError, TypeError, ValueError, IndexError):  # it cannot take what we gave it
+    except (RuntimeError, TypeError, ValueError, IndexError):  # It cannot take what we gave it.
         return False
-    return not trial.differ(model, plain, packed, past)
+    return agree(model, _paired(packed, plain), again)
 
 
-def _find_mixers(model: PreTrainedModel) -> tuple[list[torch.Tensor], list[Mixer]]:
+def _in_order(model: PreTrainedModel, mixers: Sequence[Mixer], past: int) -> Trace:
+    attention = Reference(trial.in_order(model))
+    forward = partial(trial.trace, model, attention, trial.new_cache(model, attention, past))
+    return run_token_by_token(mixers, forward, len(attention.positions))
+
+
+def _reversed(model: PreTrainedModel, packing: Packing, past: int) -> Trace:
+    positions = trial.in_order(model).flip(0)
+    slot = positions.new_zeros(1)
+    *later, first = range(len(positions))
+    spans = [Span(first, 1, None, slot), *(Span(start, 1, slot, slot) for start in later[::-1])]
+    return _packed(model, packing, Reference(positions), spans, past)
+
+
+def _keeps_requests_apart(model: PreTrainedModel, packing: Packing) -> bool:
+    """Each token is a request, and all but one are NaN. The faintest leak makes that one NaN."""
+    positions, sound = trial.in_order(model), 1
+    attention, slot = Isolated(positions), positions.new_zeros(1)
+
+    def poison(module: torch.nn.Module, args: tuple, embeddings: torch.Tensor) -> torch.Tensor:
+        if current_attention() is not attention:  # Another thread may be running the model.
+            return embeddings
+        return embeddings.masked_fill(positions[:, None] != sound, torch.nan)
+
+    spans = [Span(start, 1, None, slot) for start in range(len(positions))]
+    with model.get_input_embeddings().register_forward_hook(poison):
+        (logits,) = _packed(model, packing, attention, spans, past=0)
+    return not logits[:, sound].isnan().any()
+
+
+def _packed(
+    model: PreTrainedModel, packing: Packing, attention: Reference, spans: list[Span], past: int
+) -> Trace:
+    """The pass as the engine would run it."""
+    if not packing.needs_cache:
+        return trial.trace(model, attention, None)
+    offsets = offsets_of(attention.positions + past) if packing.counts_positions else 0
+    cache = trial.new_cache(model, attention, offsets)
+    forward = partial(trial.trace, model, attention, cache)
+    return SlotStates(packing.mixers, 1).run(forward, cache, spans)
+
+
+def _paired(ours: Trace, theirs: Trace) -> list[Pair]:
+    return list(zip(ours, theirs, strict=True))
+
+
+def _find_mixers(model: PreTrainedModel) -> list[Mixer]:
     """A mixer is the innermost module that was given the cache and left new state in it."""
     attention = Reference(trial.in_order(model))
     cache = trial.new_cache(model, attention)
     sizes = {number: 0 for number, layer in enumerate(cache.layers) if keeps_state(layer)}
     if not sizes:
-        return trial.trace(model, attention, cache), []
+        return []
     found: list[tuple[Call, int]] = []
 
     def see(call: Call) -> None:
@@ -82,10 +141,10 @@ def _find_mixers(model: PreTrainedModel) -> tuple[list[torch.Tensor], list[Mixer
                 if sizes[number] > size:
                     found.append((call, number))
 
-    plain = trial.watched_trace(model, attention, cache, see)
+    trial.watched_trace(model, attention, cache, see)
     if len({call.module for call, _ in found}) < len(found):
         raise UnsupportedFeature("packing tokens for recurrent layers that share a module")
-    return plain, [
+    return [
         Mixer(call.module, number, cache.layers[number], _resumes(model, call, cache, number))
         for call, number in found
     ]

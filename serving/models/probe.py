@@ -6,14 +6,16 @@ Its logits must then be stock's, which catches features that nobody here has hea
 
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models import trial
-from slotwise.serving.models.attention import run_with
+from slotwise.serving.models.attention import check_attention_function, lock_of, run_with
+from slotwise.serving.models.hooks import hook_ids
+from slotwise.serving.models.rounding import Pair, agree
 from slotwise.serving.models.shape import KvShape
 from slotwise.serving.models.witness import Witness
 
@@ -28,7 +30,7 @@ _NOT_ATTENDING = {"linear_attention", "conv", "mlp", "moe"}
 _SPARSE = {"indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention"}
 _BYPASS = "attention that bypasses transformers' AttentionInterface"
 
-_shapes: WeakKeyDictionary[PreTrainedModel, tuple[dict[str, Any], KvShape]] = WeakKeyDictionary()
+_shapes: WeakKeyDictionary[PreTrainedModel, tuple[object, KvShape]] = WeakKeyDictionary()
 
 
 def unwrap(model: torch.nn.Module) -> PreTrainedModel:
@@ -43,26 +45,44 @@ def unwrap(model: torch.nn.Module) -> PreTrainedModel:
 
 def kv_shape(model: PreTrainedModel) -> KvShape:
     """Raises UnsupportedFeature for a model that cannot run on the paged cache."""
-    # People do change a loaded model's config, its window for one.
+    _check_config(model)
+    check_attention_function(model)
+    with lock_of(model.config):
+        signature, shape = _shapes.get(model, (None, None))
+        if shape is None or signature != _signature(model, shape):
+            shape = _probe(model)
+            _shapes[model] = _signature(model, shape), shape
+    return shape
+
+
+def _signature(model: PreTrainedModel, shape: KvShape) -> object:
+    """What people change in a loaded model that calls for a new probe, such as its window."""
     config = vars(model.config.get_text_config(decoder=True)).copy()
-    settings = {name: value for name, value in config.items() if not name.startswith("_")}
-    if model not in _shapes or _shapes[model][0] != settings:
-        _shapes[model] = settings, _probe(model)
-    return _shapes[model][1]
+    layers = [module for module in model.modules() if "layer_idx" in vars(module)]
+    maps = [each.module for each in shape.expansions if each]
+    return (
+        {name: value for name, value in config.items() if not name.startswith("_")},
+        [(ref(m), id(vars(m).get("forward", type(m).forward))) for m in layers + maps],
+        list(map(hook_ids, maps)),
+    )
 
 
 def _probe(model: PreTrainedModel) -> KvShape:
-    _check_config(model)
-    witness = Witness(model, trial.in_order(model), trial.tolerance(model))
-    ours = trial.watched_trace(
-        model, witness, trial.new_cache(model, witness), witness.calls.append
-    )
+    shape, pairs = _run_beside_stock(model)
+    if not agree(model, pairs, lambda: _run_beside_stock(model)[1]):
+        raise UnsupportedFeature("attention that gives other logits than softmax(QK)V does")
+    return shape
+
+
+def _run_beside_stock(model: PreTrainedModel) -> tuple[KvShape, list[Pair]]:
+    witness = Witness(model, trial.in_order(model))
+    cache = trial.new_cache(model, witness)
+    (ours,) = trial.watched_trace(model, witness, cache, witness.calls.append)
     if witness.pending or not witness.layers:
         raise UnsupportedFeature(_BYPASS)
     stock_cache = DynamicCache(config=model.config)
     forward = partial(trial.logits, model, witness.positions, stock_cache)
-    if trial.differ(model, ours, [run_with(model.config, forward, "eager")]):
-        raise UnsupportedFeature("attention that gives other logits than softmax(QK)V does")
+    pairs = [*witness.outputs, (ours, run_with(model.config, forward, "eager"))]
     numbers = tuple(cached.number for cached in witness.cached)
     unmasked = [
         kept
@@ -71,7 +91,7 @@ def _probe(model: PreTrainedModel) -> KvShape:
         and (not layer.reach or layer.reach > kept)
     ]
     shortest = min(unmasked, default=None)
-    return KvShape(tuple(witness.layers), tuple(witness.expansions), numbers, shortest)
+    return KvShape(tuple(witness.layers), tuple(witness.expansions), numbers, shortest), pairs
 
 
 def _check_config(model: PreTrainedModel) -> None:

@@ -5,18 +5,18 @@ state in place in the cache.
 """
 
 import copy
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from slotwise.kvcache import Step
-from slotwise.serving.models.stand_ins import run_as
+from slotwise.serving.models.stand_ins import run_with_forwards
 
 Result = TypeVar("Result")
 
@@ -30,6 +30,11 @@ class Mixer(NamedTuple):
     number: int  # of its cache layer
     sample: Any  # that layer, after a pass over one row
     resumes: bool  # if not, it heeds earlier state only when it is given a single token
+
+    @property
+    def state_bytes(self) -> int:
+        """What one request's state takes."""
+        return sum(state.nbytes for state in states_in(self.sample).values())
 
 
 class Span(NamedTuple):
@@ -96,31 +101,40 @@ class SlotStates:
 
     def run(self, forward: Callable[[], Result], cache: Cache, spans: list[Span]) -> Result:
         """Calls `forward`, which must give the model `cache`. The caller holds the model's lock."""
-        context = copy_context()
-        context.run(_pass.set, _Pass(self._stores, cache, spans))
-        subclasses = {module: _span_by_span(cast(type, type(module))) for module in self._stores}
-        return context.run(run_as, subclasses, forward)
+        calls = {module: partial(store.run, cache, spans) for module, store in self._stores.items()}
+        return _run_mixers_through(calls, forward)
 
 
-class _Pass(NamedTuple):
-    stores: dict[torch.nn.Module, "_Store"]
-    cache: Cache
-    spans: list[Span]
+def run_token_by_token(
+    mixers: Sequence[Mixer], forward: Callable[[], Result], tokens: int
+) -> Result:
+    """As stock decodes one request: each mixer finds its state in the cache where it left it."""
+    spans = [Span(start, 1, None, torch.zeros(1, device="cpu")) for start in range(tokens)]
+
+    def call(stock: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return _pack([_call_on(span, tokens, stock, args, kwargs) for span in spans])
+
+    return _run_mixers_through({mixer.module: call for mixer in mixers}, forward)
 
 
-_pass: ContextVar[_Pass | None] = ContextVar("pass over packed tokens", default=None)
+_calls: ContextVar[dict[torch.nn.Module, Callable]] = ContextVar("calls of mixers")
 
 
-@functools.cache
-def _span_by_span(stock: Any) -> type:
+def _run_mixers_through(calls: Mapping[Any, Callable], forward: Callable[[], Result]) -> Result:
+    """Each of `calls` gets its module's own `forward`, and the arguments that were meant for it."""
+    context = copy_context()
+    context.run(_calls.set, {mixer: partial(call, mixer.forward) for mixer, call in calls.items()})
+    forwards = {mixer: MethodType(_stand_in_for(mixer.forward), mixer) for mixer in calls}
+    return context.run(run_with_forwards, forwards, forward)
+
+
+def _stand_in_for(stock: Callable) -> Callable:
     @torch.compiler.disable
-    def call(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not (current := _pass.get()):  # another thread
-            return stock.__call__(self, *args, **kwargs)
-        return current.stores[self].run(partial(stock.__call__, self), current, args, kwargs)
+    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        call = _calls.get({}).get(self)  # Another thread finds none.
+        return call(args, kwargs) if call else stock(*args, **kwargs)
 
-    # Not `forward`, which accelerate overrides on the module itself.
-    return type(stock.__name__, (stock,), {"__call__": call})
+    return forward
 
 
 class _Store:
@@ -131,17 +145,16 @@ class _Store:
             for key, state in states_in(mixer.sample).items()
         }
 
-    def run(self, stock: Callable, current: _Pass, args: tuple, kwargs: dict[str, Any]) -> Any:
-        _, cache, spans = current
+    def run(
+        self, cache: Cache, spans: list[Span], stock: Callable, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
         if not self._mixer.resumes:
             spans = [single for span in spans for single in span.token_by_token()]
         tokens = sum(len(span.target) * span.length for span in spans)
         parts = {}
         for span in spans:
-            take = partial(_take, span, tokens)
             cache.layers[self._mixer.number] = layer = self._load(span.source)
-            named = {name: take(value) for name, value in kwargs.items()}
-            parts[span.start] = stock(*map(take, args), **named)
+            parts[span.start] = _call_on(span, tokens, stock, args, kwargs)
             self._save(layer, span.target)
         cache.layers[self._mixer.number] = self._mixer.sample  # which frees the gathered copy
         return _pack([parts[start] for start in sorted(parts)])
@@ -157,9 +170,12 @@ class _Store:
             self._states[key].index_copy_(0, slots, state.to(self._states[key].dtype))
 
 
-def _take(span: Span, tokens: int, argument: Any) -> Any:
-    is_by_token = isinstance(argument, torch.Tensor) and argument.shape[:2] == (1, tokens)
-    return span.take(argument) if is_by_token else argument
+def _call_on(span: Span, tokens: int, stock: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def take(argument: Any) -> Any:
+        is_by_token = isinstance(argument, torch.Tensor) and argument.shape[:2] == (1, tokens)
+        return span.take(argument) if is_by_token else argument
+
+    return stock(*map(take, args), **{name: take(value) for name, value in kwargs.items()})
 
 
 def _pack(parts: Sequence[Any]) -> Any:

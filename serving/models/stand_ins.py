@@ -1,7 +1,7 @@
 """Lets modules behave otherwise for one forward pass, and leaves the caller's model as it was."""
 
 from collections.abc import Callable, Mapping
-from itertools import repeat
+from itertools import chain, repeat
 from typing import TypeVar
 
 from torch.nn import Module
@@ -9,12 +9,22 @@ from torch.nn import Module
 Result = TypeVar("Result")
 
 
-def run_as(subclasses: Mapping[Module, type], forward: Callable[[], Result]) -> Result:
-    """Calls `forward` while each of these modules is of the given subclass of its own class."""
-    set_class = object.__setattr__, subclasses, repeat("__class__")
-    restore = map(*set_class, [type(module) for module in subclasses])
+def run_with_forwards(forwards: Mapping[Module, Callable], work: Callable[[], Result]) -> Result:
+    """Calls `work` while these modules have these `forward` methods. Hooks see their own class."""
+    attributes = [vars(module) for module in forwards]
+    plain = [each for each in attributes if "forward" not in each]
+    overridden = [each for each in attributes if "forward" in each]
+    restore = chain(
+        map(dict.pop, plain, repeat("forward"), repeat(None)),
+        map(dict.update, overridden, [{"forward": each["forward"]} for each in overridden]),
+    )
     try:
-        list(map(*set_class, subclasses.values()))
-        return forward()
+        list(map(dict.__setitem__, attributes, repeat("forward"), forwards.values()))
+        return work()
     finally:
-        list(restore)  # calls no Python, so no signal handler can run first
+        list(restore)  # This calls no Python, so no signal handler can run first.
+
+
+def has_own_forward(module: Module) -> bool:
+    """Whether the object overrides its class's method, as accelerate and users make it do."""
+    return "forward" in vars(module)

@@ -1,4 +1,4 @@
-"""Runs a model on a few tokens, and tells whether two such runs agree."""
+"""Runs a model on a few tokens."""
 
 import inspect
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models.attention import current_attention, inference, run_paged
 from slotwise.serving.models.masks import READS_MASK, MaskKind
 from slotwise.serving.models.pass_cache import PassCache, empty_layers
-from slotwise.serving.models.witness import Call, Reference, relative_error
+from slotwise.serving.models.witness import Call, Reference
 
 Result = TypeVar("Result")
 
@@ -48,11 +48,6 @@ def trace(model: PreTrainedModel, attention: Reference, cache: Cache | None) -> 
         if MaskKind.__name__ not in str(error):
             raise
         raise UnsupportedFeature(READS_MASK) from error
-
-
-def plain_trace(model: PreTrainedModel, past: int = 0, fp32: bool = False) -> list[torch.Tensor]:
-    attention = Reference(in_order(model), fp32)
-    return trace(model, attention, new_cache(model, attention, past))
 
 
 def watched_trace(
@@ -94,24 +89,3 @@ def evaluate(model: PreTrainedModel, forward: Callable[[], Result]) -> Result:
     finally:
         for module in training:
             module["training"] = True
-
-
-def tolerance(model: PreTrainedModel) -> float:
-    tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return 0.1 if model.dtype.itemsize < 4 or tf32 else 1e-3
-
-
-def differ(
-    model: PreTrainedModel, plain: list[torch.Tensor], other: list[torch.Tensor], past: int = 0
-) -> bool:
-    """Whether the traces are further apart than rounding explains. NaN is judged elsewhere."""
-    found = gap(plain, other)
-    if not found > tolerance(model):
-        return False
-    # Some models magnify rounding. Attention in another precision shows by how much.
-    return found > tolerance(model) + 4 * gap(plain, plain_trace(model, past, fp32=True))
-
-
-def gap(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
-    pairs = zip(ours, theirs, strict=False)  # stock's trace has only the logits
-    return torch.stack([relative_error(*pair) for pair in pairs]).nan_to_num(0).max().item()

@@ -105,6 +105,11 @@ def test_drafts_are_verified_and_rolled_back_inside_a_graph(device, monkeypatch)
     assert cache.step({0: 1, 1: 1}).positions.tolist() == [10, 11]
 
 
+def test_capture_is_true_or_false(device):
+    with pytest.raises(TypeError, match="capture must be True or False"):
+        DecodeGraph(make_cache(device, "triton"), lambda step: None, capture="false")
+
+
 def test_a_failed_capture_loses_no_row(device, monkeypatch):
     record_graphs(monkeypatch)
     cache = make_cache(device, "triton")

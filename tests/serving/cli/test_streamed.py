@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from tests.serving.cli.words import save_tokenizer
 from tests.serving.shipped import edit_config
-from tests.serving.tiny import VOCABULARY
+from tests.serving.tiny import VOCABULARY, alone
 from tests.serving.tiny_moe import save_moe
 
 
@@ -38,6 +39,31 @@ def test_it_answers_as_the_engine_would(slotwise, moe, options):
     assert unpaged["stats"].keys() == paged["stats"].keys()
     assert unpaged["stats"]["attention"] == ["transformers"]
     assert unpaged["stats"]["expert_uses"] > 0
+
+
+@pytest.mark.parametrize("name", ["model", "refused"])
+def test_the_generation_config_is_applied_or_refused(slotwise, moe, name, tmp_path):
+    source = moe.folder if name == "model" else moe.folder.with_name(name)
+    folder, stock = shutil.copytree(source, tmp_path / name), moe.stock()
+    command = ["generate", "w9 w8", "--raw", "--model", folder, "--experts", moe.store, "--json"]
+
+    def run(*options, **settings):
+        GenerationConfig(**settings).save_pretrained(folder)
+        return slotwise(*command, "--max-new-tokens", 30, *options)
+
+    def tokens(*options, **settings):
+        return json.loads(run(*options, **settings).out)["outputs"][0]["token_ids"]
+
+    stock.generation_config = GenerationConfig()
+    plain = alone(stock, [9, 8], 30)
+    settings = {"repetition_penalty": 1.5, "suppress_tokens": plain[:1]}
+    assert tokens(**settings) == alone(stock, [9, 8], 30, **settings)
+    assert tokens("--repetition-penalty", 1, repetition_penalty=1.5) == plain
+    refused = run(no_repeat_ngram_size=2)
+    assert (refused.status, refused.out) == (1, "")
+    assert "no_repeat_ngram_size" in refused.err
+    assert "--ignore-generation-config" in refused.err
+    assert tokens("--ignore-generation-config", no_repeat_ngram_size=2, **settings) == plain
 
 
 def test_a_model_that_is_not_streamed_is_still_refused(slotwise, moe):

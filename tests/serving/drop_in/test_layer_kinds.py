@@ -68,6 +68,22 @@ def test_drafts_by_look_up(name, keep_every_page, device):
     )
 
 
+def test_a_draft_model_that_gives_up_pages_can_take_back_its_drafts():
+    model, draft = tiny_model("mistral"), tiny_model("mistral", seed=1)
+    draft.generation_config.assistant_confidence_threshold = 0
+    attach(draft, page_size=4, keep_every_page=False)
+    assert_same_when_attached(
+        model, lambda: alone(model, PROMPTS[0], 12, assistant_model=draft), keep_every_page=False
+    )
+
+
+def test_a_draft_model_with_recurrent_layers_can_take_back_its_drafts():
+    model, draft = build("llama"), build("lfm2")
+    draft.generation_config.assistant_confidence_threshold = 0
+    attach(draft)
+    assert alone(model, PROMPTS[0], 12, assistant_model=draft) == alone(model, PROMPTS[0], 12)
+
+
 def continued(model, sequences, cache):
     return next_turn(model, sequences, cache, 20)
 

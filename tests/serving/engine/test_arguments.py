@@ -41,6 +41,9 @@ def model():
         ([1], {"top_k": -1}, "top_k"),
         ([1], {"top_k": 0.5}, "top_k"),
         ([1], {"logprobs": 5}, "logprobs must be True or False"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty"),
+        ([1], {"repetition_penalty": float("nan")}, "repetition_penalty"),
+        ([1], {"repetition_penalty": "1.1"}, "repetition_penalty"),
         ([1], {"seed": -1}, "seed"),
         ([1], {"stop_tokens": range(10**12)}, "at most 16"),
         ([1], {"stop_tokens": 5}, "stop_tokens"),
@@ -97,6 +100,8 @@ def test_greedy_requests_leave_torchs_generator_alone(model):
         ({"memory": "lots"}, "memory: 'lots' is not a size"),
         ({"num_pages": 2 * 10**9}, "num_pages=2000000000 does not fit"),
         ({"max_slots": 4}, r"Engine\(\) got an unexpected keyword argument 'max_slots'"),
+        ({"share_prefixes": "false"}, "share_prefixes must be True or False"),
+        ({"capture": "false"}, "capture must be True or False"),
         ({"model": "gpt2"}, "model must be a loaded transformers model"),
     ],
 )

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -83,6 +84,50 @@ def test_scales_as_each_tool_writes_them(scales, k, v, tmp_path):
         "k_scale": k,
         "v_scale": v,
     }
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """It holds org/model, whose revisions differ in their weights and have scales of 2 and 3."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repo = tmp_path / "models--org--model"
+    (repo / "refs").mkdir(parents=True)
+    for seed, revision in enumerate(["main", "old"]):
+        (repo / "refs" / revision).write_text(commit := str(seed) * 40)
+        scales = {f"model.layers.{layer}.self_attn.kv_scale": 2.0 + seed for layer in (0, 1)}
+        saved_with(tiny_model(seed=seed), repo / "snapshots" / commit, scales)
+    return tmp_path
+
+
+@pytest.mark.parametrize(("revision", "scale"), [(None, 2), ("old", 3), ("1" * 40, 3)])
+def test_scales_come_from_the_files_that_were_loaded(hub_cache, revision, scale, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(
+        "org/model", cache_dir=hub_cache, revision=revision, local_files_only=True
+    )
+    assert layer_scales(model, (0, 1))["k_scale"] == [scale] * 2
+
+    del model._slotwise_files  # Now it is as if loaded before slotwise was imported.
+    with pytest.warns(UserWarning, match="k_scale"):
+        Engine(model, kv_dtype=FP8, num_pages=4)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub_cache))
+    assert layer_scales(model, (0, 1))["k_scale"] == [scale] * 2
+
+
+def test_scales_come_from_the_subfolder_that_was_loaded(tmp_path):
+    saved_with(tiny_model(), tmp_path, {"model.layers.0.self_attn.k_scale": 2.0})
+    saved_with(tiny_model(), tmp_path / "fp8", {"model.layers.0.self_attn.k_scale": 3.0})
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, subfolder="fp8")
+    assert layer_scales(model, (0, 1))["k_scale"] == [3, 1]
+
+
+def test_only_files_that_are_gone_get_a_warning(tmp_path):
+    model = saved_with(tiny_model(), tmp_path / "model", {})
+    with warnings.catch_warnings(action="error"):
+        for each in model, tiny_model():
+            assert layer_scales(each, (0, 1))["k_scale"] == [1, 1]
+    (tmp_path / "model").rename(tmp_path / "moved")
+    with pytest.warns(UserWarning, match="k_scale"):
+        layer_scales(model, (0, 1))
 
 
 def test_scales_of_several_stacks_are_told_apart_or_refused():

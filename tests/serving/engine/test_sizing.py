@@ -1,3 +1,4 @@
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 from slotwise.serving import Engine
 from slotwise.serving.engine.sizing import peak_bytes
+from tests.serving.architectures import build
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
 FREE = 2**24
@@ -52,6 +54,27 @@ def test_a_measured_pool_is_no_larger_than_a_full_batch_and_serves(model):
 def test_steps_that_leave_no_room_for_a_pool_are_refused(model):
     with pytest.raises(MemoryError, match="lower prefill_tokens"):
         Engine(model, **LARGE | {"prefill_tokens": 1500}, memory="auto")
+
+
+@pytest.mark.parametrize(("memory", "is_lowered"), [(2**20, True), (2**23, False), (None, True)])
+def test_recurrent_state_counts_towards_memory(memory, is_lowered, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**21))
+    model, prompts = build("qwen3_next"), random_prompts(9, 4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        engine = Engine(model, memory=memory)
+    stores = engine._packed._states._stores.values()
+    state = sum(each.nbytes for store in stores for each in store._states.values())
+    pool = sum(each.nbytes for each in engine.cache.layer_pages(0))
+    assert 0.99 < (state + pool) / (memory or 2**20) <= 1
+    assert (engine.cache.max_slots < 64) == is_lowered
+    assert any("requests run at once" in str(each.message) for each in caught) == is_lowered
+    assert engine.generate(prompts, 3) == [alone(model, prompt, 3) for prompt in prompts]
+
+
+def test_memory_that_holds_no_requests_state_is_refused():
+    with pytest.raises(MemoryError, match="recurrent state takes"):
+        Engine(build("qwen3_next"), memory="32KiB", share_prefixes=False)
 
 
 def test_a_pool_has_one_size(model):

@@ -10,6 +10,7 @@ from slotwise.serving import Engine, attach
 from slotwise.serving.models import cpu_linear
 from slotwise.serving.models.attention import run_paged
 from slotwise.serving.models.cpu_linear import CpuLinears
+from tests.serving.architectures import build
 from tests.serving.tiny import alone, random_prompts, tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
@@ -135,11 +136,31 @@ def test_a_compiled_layer_stays_one_graph_at_any_number_of_rows(fewest_rows, mon
     assert ["bmm" in graph.code for graph in graphs] == [True, fewest_rows == 0]
 
 
+@pytest.mark.parametrize("way", ["attach", "engine", "compiled"])
+def test_hooks_see_the_users_own_classes(way):
+    model, seen = build("granitemoehybrid", hidden_size=256, mamba_d_head=64), set()
+    classes = {module: type(module) for module in model.modules()}
+    with torch.compiler.set_stance(force_backend="eager"):
+        engine = Engine(model, compile=way == "compiled", share_prefixes=False, max_batch=1)
+        look = torch.compiler.disable(lambda *_: seen.update((m, type(m)) for m in classes))
+        model.lm_head.register_forward_hook(look)
+        attach(model)
+        alone(model, [5, 6], 2) if way == "attach" else engine.generate([[5, 6]], 2)
+    assert seen == set(classes.items())
+
+
+def test_a_layers_own_forward_is_kept():
+    linear = nn.Linear(256, 256)
+    linear.forward = own = lambda states: -states
+    assert torch.equal(in_a_pass(linear, lambda: linear(torch.ones(256))), -torch.ones(256))
+    assert linear.forward is own
+
+
 def test_a_pass_that_fails_leaves_the_model_as_it_was():
     linear = nn.Linear(256, 256)
     with pytest.raises(RuntimeError):
         in_a_pass(linear, lambda: linear(torch.zeros(3)))
-    assert type(linear) is nn.Linear
+    assert (type(linear), "forward" in vars(linear)) == (nn.Linear, False)
 
 
 def test_another_thread_gets_the_stock_layer_meanwhile(batched_products):

@@ -1,14 +1,23 @@
 from dataclasses import replace
 from functools import partial
+from types import FunctionType
 
 import pytest
 import torch
 from numpy import s_
-from transformers import T5Config, T5ForConditionalGeneration
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    T5Config,
+    T5ForConditionalGeneration,
+)
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 from transformers.models.llama import modeling_llama
 
 from slotwise.kvcache import LayerSpec
 from slotwise.serving import Engine, UnsupportedFeature, attach
+from slotwise.serving.models import rounding
 from slotwise.serving.models.packing import find_packing
 from slotwise.serving.models.probe import kv_shape
 from tests.serving.architectures import build
@@ -151,6 +160,151 @@ def test_a_layer_that_mixes_neighbours_cannot_be_packed(name):
     mlp.register_forward_hook(lambda _, __, out: out.cumsum(1))
     with pytest.raises(UnsupportedFeature, match="packing tokens"):
         Engine(model)
+
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_models_own_attention_that_differs_by_one_percent_is_refused(dtype, monkeypatch):
+    eager = modeling_llama.eager_attention_forward
+
+    def louder(*args, **kwargs):
+        return 1.01 * eager(*args, **kwargs)[0], None
+
+    as_in_its_file = FunctionType(louder.__code__, vars(modeling_llama), closure=louder.__closure__)
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", as_in_its_file)
+    with pytest.raises(UnsupportedFeature, match="attention that gives other logits"):
+        attach(tiny_model().to(dtype))
+
+
+def far_biased(module, query, key, value, attention_mask, **kwargs):
+    """No trial on a few tokens could show this bias."""
+    places = torch.arange(key.shape[2])
+    distance = places[-query.shape[2] :, None] - places
+    bias = (5.0 * (distance > 8)).masked_fill(distance < 0, -torch.inf)
+    return sdpa_attention_forward(module, query, key, value, bias[None, None], **kwargs)
+
+
+@pytest.mark.parametrize("name", ["far_biased", "sdpa"])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_users_attention_function_is_refused(name, is_late, monkeypatch):
+    model = tiny_model()
+    engine = Engine(model)
+    if is_late:
+        attach(model)
+    monkeypatch.setitem(AttentionInterface._global_mapping, name, far_biased)
+    model.set_attn_implementation(name)
+    late = partial(alone, model, [5, 6], 2), partial(engine.generate, [[5, 6]], 2)
+    for use in late if is_late else (partial(attach, model), partial(Engine, model)):
+        with pytest.raises(UnsupportedFeature, match=f"attn_implementation='{name}'"):
+            use()
+
+
+def test_a_users_mask_function_is_refused(monkeypatch):
+    monkeypatch.setitem(AttentionInterface._global_mapping, "masked", sdpa_attention_forward)
+    monkeypatch.setitem(
+        AttentionMaskInterface._global_mapping, "masked", lambda **k: sdpa_mask(**k)
+    )
+    model = tiny_model()
+    model.set_attn_implementation("masked")
+    with pytest.raises(UnsupportedFeature, match="attn_implementation='masked'"):
+        attach(model)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("spread", [0.02, 0.15])
+def test_recurrent_gemma_cannot_be_packed_in_any_dtype(dtype, spread):
+    model = build("recurrent_gemma")
+    for weight in model.parameters():
+        weight.data *= spread / 0.15
+    expected = alone(model.to(dtype), [5, 6, 7], 3)
+    with pytest.raises(UnsupportedFeature, match="packing tokens"):
+        Engine(model)
+    assert alone(model, [5, 6, 7], 3) == expected
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda out: out + 1e-7 * out.roll(1, 1),
+        lambda out: out + 1e-7 * out.mean(1, keepdim=True),
+        lambda out: out * (1 + 0.02 * torch.arange(out.shape[1])[:, None]).to(out.dtype),
+    ],
+    ids=["a neighbour", "the mean", "its place"],
+)
+def test_the_faintest_dependence_on_the_row_is_found(fault, dtype):
+    model = tiny_model(initializer_range=0.05).to(dtype)
+    model.model.layers[0].register_forward_hook(lambda _, __, out: fault(out))
+    with pytest.raises(UnsupportedFeature, match="packing tokens"):
+        Engine(model)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_latent_map_that_is_nearly_linear_is_refused(dtype):
+    model = build("deepseek_v3").to(dtype)
+    expand = model.model.layers[1].self_attn.kv_b_proj
+    with expand.register_forward_hook(lambda _, __, out: out * 1.5):
+        attach(model)
+    expand.register_forward_hook(lambda _, __, out: out + 0.01)
+    with pytest.raises(UnsupportedFeature, match="transformed after they are cached"):
+        attach(model)
+
+
+@pytest.mark.parametrize("way", ["attach", "engine"])
+def test_a_layer_that_comes_to_bypass_our_attention_is_refused(way):
+    model = tiny_model()
+    engine, layer = Engine(model), model.model.layers[0].self_attn
+    attach(model)
+
+    def attend_to_itself(hidden_states, **arguments):
+        keys = layer.k_proj(hidden_states).unflatten(2, (2, -1)).transpose(1, 2)
+        if (cache := arguments.get("cache", arguments.get("past_key_values"))) is not None:
+            cache.update(keys, keys, 0)
+        return hidden_states, None
+
+    layer.forward = attend_to_itself
+    with pytest.raises(UnsupportedFeature):
+        alone(model, [5, 6], 2) if way == "attach" else engine.generate([[5, 6]], 2)
+
+
+def test_nan_is_no_agreement():
+    model = tiny_model()
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(UnsupportedFeature, match="NaN on trial tokens"):
+        attach(model)
+
+
+def test_logits_that_a_model_masks_hide_no_difference():
+    for lowest in -torch.inf, torch.finfo(torch.float32).min:
+        ours, theirs = torch.tensor([[lowest, 1.5], [lowest, 1.0]])
+        assert rounding.gap([(ours, theirs)]) == 0.5
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_runs_that_round_differently_are_judged_in_a_wider_dtype(dtype):
+    """This hook rounds by a token's place, as a matrix product may, and changes nothing else."""
+    big = 0.25 / torch.finfo(dtype).eps
+
+    def round_by_place(_, __, out):
+        shift = big * (torch.arange(out.shape[1])[:, None] % 2).to(out.dtype)
+        return (out + shift) - shift
+
+    model = tiny_model(initializer_range=0.1).to(dtype)
+    model.model.layers[0].register_forward_hook(round_by_place)
+    assert not find_packing(model).needs_cache
+    assert {weight.dtype for weight in model.parameters()} == {dtype}
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", "gpt_oss", "deepseek_v3", "llama4_text", "qwen3_next", "gemma3n_text"]
+)
+def test_the_usual_models_need_no_wider_run(name, monkeypatch):
+    """Their kernels on a GPU may take 16 bits alone."""
+    monkeypatch.setattr(rounding, "_Widened", lambda _: pytest.fail("the runs differ"))
+    packing = find_packing(build(name, floor_scale=8192).bfloat16())
+    assert packing.counts_positions == (name == "llama4_text")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,0 +1,170 @@
+"""Lists all that decides what a model computes: its modules' code, settings, tensors and hooks."""
+
+import hashlib
+import sys
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from numbers import Number
+from operator import attrgetter
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from transformers import PreTrainedModel
+
+from slotwise.serving.errors import UnsupportedFeature
+from slotwise.serving.models.origin import is_from_a_library, is_from_transformers
+
+_VALUES = (NoneType, Number, str, bytes, Enum, slice, range, torch.dtype, torch.device)
+_CODE = (FunctionType, MethodType, partial)
+# A forward pass reads none of these, or reads it only to pick hooks or the active adapters.
+_IGNORED = vars(Module()).keys() - {"training", "_parameters", "_buffers", "_modules"} | {
+    "generation_config", "prepare_inputs_for_generation", "_output_capturing_hooks_installed",
+    "peft_config", "_hf_peft_config_loaded", "_active_adapter", "_adapters", "_is_hf_initialized",
+    "streamed_experts", "_slotwise", "_slotwise_order", "_slotwise_files",
+}  # fmt: skip
+
+
+class Inventory:
+    """PEFT's adapters count by their contents, and only while they are active.
+
+    description: a digest of everything but the hooks and the tensors' values.
+    opaque:      the first thing, other than a hook, whose effect we cannot know.
+    hooks:       the hook dictionaries that hold a caller's hook, by the path of their module.
+    containers:  live views of all that was listed. If their items stay the same, so does the list.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.modules = list(model.modules())
+        self.adapted: list[Any] = [m for m in self.modules if hasattr(m, "adapter_layer_names")]
+        self.tensors: list[torch.Tensor] = []
+        self.opaque: str | None = None
+        self.hooks: list[tuple[str, dict]] = []
+        self.containers: list[Collection] = []
+        self._adapters = getattr(model, "peft_config", {})
+        self._words: list[object] = []
+        self._seen: dict[int, tuple[int, object]] = {}  # It holds each object, to keep its id.
+        if attachment := vars(model).get("_slotwise"):  # Its pools decide nothing.
+            self._seen[id(attachment)] = 0, attachment
+
+        self._add_hooks("every module", _global_forward_pre_hooks, _global_forward_hooks)
+        for path, module in model.named_modules():
+            self._add_hooks(path or "the model", module._forward_pre_hooks, module._forward_hooks)
+            self.containers += vars(module).values(), module._modules.values()
+        self._add(model, "model")
+        self.description = hashlib.sha256(repr(self._words).encode()).digest()
+
+    def _add_hooks(self, path: str, *dictionaries: dict) -> None:
+        for hooks in dictionaries:
+            self.containers.append(hooks.values())
+            if not all(map(is_from_transformers, hooks.values())):
+                self.hooks.append((path, hooks))
+
+    def _add(self, value: Any, path: str) -> None:
+        if isinstance(value, _VALUES):
+            self._words.append(value)
+        elif isinstance(value, list | tuple | set | frozenset):
+            self.containers += [value] if isinstance(value, list | set) else []
+            self._words.append(len(value))
+            for item in value:
+                self._add(item, path)
+        elif isinstance(value, dict):
+            self.containers.append(value.values())
+            self._add_items(value, path)
+        elif id(value) in self._seen:
+            self._words.append(self._seen[id(value)][0])
+        elif isinstance(value, Module) and hasattr(value, "adapter_layer_names"):
+            self._add_adapted(value, path)
+        else:
+            self._seen[id(value)] = len(self._seen), value
+            self._add_object(value, path)
+
+    def _add_items(self, items: Mapping, path: str) -> None:
+        self._words.append(len(items))
+        for key, item in items.items():
+            self._words.append(key)
+            self._add(item, path if key in ("_modules", "_parameters") else f"{path}.{key}")
+
+    def _add_object(self, value: Any, path: str) -> None:
+        if isinstance(value, torch.Tensor):
+            self._add_tensor(value, path)
+        elif isinstance(value, ModuleType | BuiltinFunctionType):
+            self._words.append(value.__name__)
+        elif isinstance(value, MethodType):
+            self._add((value.__func__, value.__self__), path)
+        elif isinstance(value, partial):
+            self._add((value.func, value.args, value.keywords), path)
+        elif isinstance(value, FunctionType | type):
+            self._add_code(value, path)
+        elif hasattr(value, "__dict__"):
+            self._add_attributes(value, vars(value), path)
+        else:
+            self.opaque = self.opaque or f"{path} is a {type(value).__name__}"
+
+    def _add_attributes(self, owner: object, attributes: dict[str, Any], path: str) -> None:
+        self._add(type(owner), path)
+        self.containers.append(vars(owner).values())
+        self._add_items({k: v for k, v in attributes.items() if k not in _IGNORED}, path)
+
+    def _add_tensor(self, tensor: torch.Tensor, path: str) -> None:
+        self._words.append((tensor.dtype, tensor.shape))
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # It may hold scales or codes.
+            self._add_attributes(tensor, vars(tensor), path)
+        if tensor.is_meta or tensor.layout != torch.strided:
+            self.opaque = self.opaque or f"{path} is offloaded or sparse"
+        elif tensor.numel() and not hasattr(tensor, "__tensor_flatten__"):
+            self._words.append(tensor.stride())
+            self.tensors.append(tensor)
+
+    def _add_code(self, code: Any, path: str) -> None:
+        self._words.append((code.__module__, code.__qualname__))
+        if not is_from_a_library(code):
+            self.opaque = (
+                self.opaque or f"{path} runs {code.__qualname__}, which is not a library's"
+            )
+        elif isinstance(code, FunctionType):
+            # A decorator holds the function that it wraps.
+            for cell in code.__closure__ or ():
+                with suppress(ValueError):  # The cell is empty.
+                    self._add(
+                        cell.cell_contents if isinstance(cell.cell_contents, _CODE) else None, path
+                    )
+        elif issubclass(code, Module) and code is not Module:
+            # People patch a layer's methods, and the functions in its file.
+            in_its_file = vars(sys.modules[code.__module__]) if is_from_transformers(code) else {}
+            self._add(tuple(each for each in code.__bases__ if issubclass(each, Module)), path)
+            for namespace in vars(code), in_its_file:
+                if id(namespace) not in self._seen:
+                    self._seen[id(namespace)] = len(self._seen), namespace
+                    self.containers.append(namespace.values())
+                    functions = {
+                        k: v for k, v in namespace.items() if isinstance(v, _CODE) or k == "forward"
+                    }
+                    self._add_items(functions, code.__name__)
+
+    def _add_adapted(self, layer: Any, path: str) -> None:
+        """A layer with no active adapter stands for the layer that it wraps."""
+        by_adapter = [attrgetter(name)(layer) for name in layer.adapter_layer_names]
+        active = [] if layer.disable_adapters else layer.active_adapters
+        active = [name for name in active if any(name in each for each in by_adapter)]
+        if not active:
+            self._add(getattr(layer, "original_module", None) or layer.base_layer, path)
+            return
+        if any(getattr(self._adapters.get(a), "alora_invocation_tokens", None) for a in active):
+            raise UnsupportedFeature("activated LoRA in the engine")
+        self._seen[id(layer)] = len(self._seen), layer
+        attributes = {k: v for k, v in vars(layer).items() if k != "_modules"} | layer._modules
+        for name, value in attributes.items():
+            if hasattr(value, "keys") and any(adapter in value for adapter in active):
+                self.containers.append(_live_values(value))
+                attributes[name] = tuple(value[a] if a in value else None for a in active)  # noqa: SIM401
+        self._add_attributes(layer, attributes, path)
+
+
+def _live_values(by_adapter: Any) -> Collection:
+    """A ModuleDict's are listed already, and a ParameterDict keeps its own in `_parameters`."""
+    return getattr(by_adapter, "_parameters", by_adapter).values()
