@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+import torch
 
 from slotwise.rdma import ExpertClient
 from slotwise.rdma.formats.buffers import as_bytes
@@ -80,7 +81,7 @@ def _difference(store: StoreManifest, weights: Weights, folder: Path | None) -> 
         return None
     # The store has no digests, or its experts may have been saved again under other names.
     config = ModelConfig(folder) if folder else None
-    stamp = hashlib.sha256(msgspec.json.encode(store)).hexdigest()
+    stamp = hashlib.sha256(msgspec.json.encode([store, config and config.quantization])).hexdigest()
     return _verdict(
         weights, stamp, lambda: difference(store, weights.tensors, weights.read_rows, config)
     )
@@ -109,7 +110,9 @@ def _differing_nvfp4(client: ExpertClient, store: Nvfp4Manifest, weights: Weight
     return None
 
 
-def _differing_tensor(fields: dict, layer: Layer, expert: int, weights: Weights) -> str | None:
+def _differing_tensor(
+    fields: dict[str, torch.Tensor], layer: Layer, expert: int, weights: Weights
+) -> str | None:
     """Upstream packs only checkpoints that have a tensor for each matrix."""
     for matrix in matrices_of(layer, expert):
         if matrix.stacked or len(matrix.projections) > 1:
