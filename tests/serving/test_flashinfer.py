@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache.attention.flashinfer import choice
@@ -136,6 +137,25 @@ def test_the_engine_with_drafts(device):
     engine = Engine(bf16_model(device), num_pages=32, max_batch=4, burst=2, draft_tokens=3)
     assert_right(*generate(engine), device)
     assert engine.stats.accepted_draft_tokens
+
+
+def test_a_penalty_and_suppressed_tokens_in_replayed_steps_with_drafts(device):
+    model, banned = bf16_model(device), list(range(8, 96))
+    vars(model.generation_config).update(repetition_penalty=1.5, suppress_tokens=banned)
+    engine = Engine(model, num_pages=32, max_batch=4, burst=2, draft_tokens=3)
+    outputs, _ = generate(engine)
+    assert (engine.eager_reason, engine.stats.accepted_draft_tokens > 0) == (None, True)
+    reference, penalize = bf16_model(device).float(), RepetitionPenaltyLogitsProcessor(1.5)
+    shortfalls = []
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        text = torch.tensor([prompt + output], device=device)
+        logits = reference(text).logits.detach()
+        logits[..., banned] = -torch.inf
+        for end, token in enumerate(output, len(prompt)):
+            both = torch.cat([penalize(text[:, :end], logits[:, end - 1]), logits[:, end - 1]])
+            shortfalls.append(both.amax(1) - both[:, token])
+    with_penalty, without = torch.stack(shortfalls).amax(0)
+    assert with_penalty < 0.1 < without
 
 
 def test_an_attached_model(device):
