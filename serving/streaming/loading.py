@@ -3,6 +3,7 @@
 import os
 import warnings
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
+from slotwise.rdma.formats.checkpoint import Checkpoint
 from slotwise.rdma.formats.model_config import ModelConfig
 from slotwise.rdma.formats.moe_tensors import is_expert_weight
 from slotwise.rdma.formats.shipped import PLAIN, Shipped, UnknownScheme, shipped_as
@@ -85,6 +87,7 @@ def load_model(
         streamed = StreamedExperts(client, slots, device, on_failure.pop_all(), model.dtype)
         on_failure.callback(streamed.close)
         stream_experts(model, ready_to_stream(model, layers), streamed)
+        model.save_pretrained = partial(_save_without_experts, model)
         _attach_if_possible(model.to(device))
         on_failure.pop_all()
     return model
@@ -110,6 +113,19 @@ def _local_model(
     if missing := sorted(filter(is_expert_weight, report["missing_keys"])):
         raise ValueError(f"{name} has no {missing[0]}: name the store that holds its experts")
     return model
+
+
+def _save_without_experts(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    """A streamed model has no experts to write, so it must not replace files that have them."""
+    saves_only_its_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    if not saves_only_its_adapter and any(Path(save_directory).glob("model*.safetensors")):
+        replaced = Checkpoint(save_directory, partial=True).tensors
+        if any(map(is_expert_weight, replaced)):
+            raise ValueError(
+                f"{save_directory} holds experts, which saving a streamed model there would "
+                "delete: choose another folder"
+            )
+    type(model).save_pretrained(model, save_directory, *args, **kwargs)
 
 
 def _shipped(folder: Path) -> Shipped:

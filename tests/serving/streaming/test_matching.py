@@ -150,6 +150,18 @@ def test_a_partial_download_is_compared_as_far_as_it_goes(moe, tmp_path):
             load_model(folder, weights=server.address)
 
 
+def test_a_streamed_model_is_not_saved_over_experts(moe, tmp_path):
+    folder = shutil.copytree(moe.folder, tmp_path / "model")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    model = load_model(folder, experts=moe.store)
+    with pytest.raises(ValueError, match="choose another folder"):
+        model.save_pretrained(folder)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    for _ in range(2):
+        model.save_pretrained(save_directory=tmp_path / "other")
+    assert (tmp_path / "other/model.safetensors").exists()
+
+
 def test_a_streamed_model_that_was_saved_needs_its_store(moe, tmp_path):
     load_model(moe.folder, experts=moe.store).save_pretrained(tmp_path / "saved")
     with pytest.raises(ValueError, match="name the store that holds its experts"):
