@@ -13,7 +13,7 @@ from typing import Any
 
 IMPLEMENTATION = "slotwise"
 _TARGET = "transformers.modeling_utils"
-_WHERE_FILES_ARE = ("cache_dir", "revision", "subfolder")
+_WHERE_FILES_ARE = ("cache_dir", "revision", "subfolder", "variant")
 
 
 def patch_transformers() -> None:

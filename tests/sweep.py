@@ -20,6 +20,7 @@ import sys
 import warnings
 from collections import Counter
 from contextlib import contextmanager, redirect_stdout
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ import transformers
 
 from slotwise.serving import Engine, UnsupportedFeature, attach, detach
 from slotwise.serving.drop_in.paged_cache import PagedCache
+from slotwise.serving.models.inventory import Inventory
 from slotwise.serving.models.trial import cache_argument
 from tests.serving.architectures import NAMES, build
 from tests.serving.tiny import left_padded
@@ -106,6 +108,8 @@ def check_engine(model, alone, **settings):
     gaps = torch.cdist(alone.logits.flatten(0, 1), torch.cat(seen), p=torch.inf)
     if engine._scheduler.shares_prefixes and not engine.stats.prefix_hit_tokens:
         return Outcome("WRONG", "an unchanged model reused no prefix")
+    if opaque := check_reloaded(model):
+        return Outcome("WRONG", f"once saved and loaded, it keeps no prefix: {opaque}")
     return judge(runs == [alone.tokens] * 2, gaps.amin(1).max(), alone)
 
 
@@ -124,6 +128,17 @@ def time_limit():
 
 def brief(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:140]}"
+
+
+def check_reloaded(model):
+    """`from_pretrained` leaves attributes on a model, and none may cost it its prefixes."""
+    with TemporaryDirectory() as folder:
+        try:
+            model.save_pretrained(folder)
+            loaded = type(model).from_pretrained(folder)
+        except Exception:  # Stock cannot save or load every tiny config.
+            return None
+        return Inventory(loaded).opaque
 
 
 def attempt(check, *arguments):
@@ -160,6 +175,7 @@ def main(names):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
     counts = {"attach": Counter(), "Engine": Counter()}
     for name in names:
         with redirect_stdout(io.StringIO()):  # Reformer prints its warnings

@@ -10,6 +10,7 @@ from slotwise.serving.engine.loop import StepLoop
 from slotwise.serving.engine.request import Request
 from slotwise.serving.engine.runner import Runner
 from slotwise.serving.engine.scheduler import Scheduler
+from slotwise.serving.models.attention import lock_of
 from slotwise.serving.models.dropout import DropoutWarning
 from slotwise.serving.models.hooks import HookIntervened, run_watching_hooks
 from slotwise.serving.models.model_watch import Fingerprint, ModelWatch
@@ -27,6 +28,7 @@ class Invalidator:
         self._known: Fingerprint | None = None
         self._epoch = 0  # Prefixes of an earlier one are never found again.
         self._must_read = True
+        self._has_run = False  # Whether a step has run since the last read.
         self._hooks_intervene = False
         self._has_told_of_blind_spot = False
 
@@ -34,26 +36,23 @@ class Invalidator:
         self._must_read = True
 
     def step(self) -> list[Request]:
-        scheduler, known = self._scheduler, self.follow_model()
-        if known and known.hooks and not self._hooks_intervene:
-            advanced = self._step_watching_hooks(known)
-        else:
-            advanced = self._loop.step()
+        is_first = self._must_read
+        try:
+            advanced = self._step(self.follow_model(), is_first)
+        except HookIntervened:
+            self._loop.restart()
+            self._hooks_intervene = self._must_read = True
+            advanced = self._step(self.follow_model(), is_first)
         self._watch.after_passes()
-        if known:  # No caller's code has run since that read.
-            scheduler.has_published = False
-        if not scheduler.requests and scheduler.shares_prefixes:
-            if not known:
-                self._apply(self._watch.read(), was_touched=False)
-            scheduler.index_answers()
-            scheduler.has_published = False
+        if self._scheduler.shares_prefixes and not self._scheduler.requests:
+            self._apply(self._watch.read(), was_touched=False)
         return advanced
 
-    def follow_model(self) -> Fingerprint | None:
-        """Reads the model if there is a reason to, and then returns what it found."""
+    def follow_model(self) -> Fingerprint:
+        """Reads the model if there is a reason to."""
         was_touched = self._watch.was_touched()
-        if not (self._must_read or was_touched):
-            return None
+        if self._known and not (self._must_read or was_touched):
+            return self._known
         self._must_read = True  # We may be interrupted, or refuse the model.
         now = self._watch.read()
         self._check(now)
@@ -62,6 +61,16 @@ class Invalidator:
         self._apply(now, was_touched)
         self._must_read = False
         return now
+
+    def _step(self, known: Fingerprint, is_first: bool) -> list[Request]:
+        """Hooks are watched, so that one which only records costs no trial and no new start."""
+        self._has_run, watches = True, bool(known.hooks) and not self._hooks_intervene
+        # The compiler would trace each step's wrappers anew.
+        self._packed.skips_compiled_layers = watches and bool(known.blind_spot)
+        if not watches:
+            return self._loop.step()
+        with lock_of(self._packed.model.config):
+            return run_watching_hooks(known.hooks, self._loop.step, compares_values=is_first)
 
     def _check(self, now: Fingerprint) -> None:
         """Refuses a model that a new engine would refuse, or that needs another pool."""
@@ -72,32 +81,21 @@ class Invalidator:
         if known and now.hook_ids != known.hook_ids and self._hooks_intervene:
             self._loop.restart()
             self._hooks_intervene = False
-        self._packed.refit(probe=self._hooks_intervene or (is_rebuilt and bool(now.opaque)))
+        self._packed.refit(has_new_code=self._hooks_intervene or (is_rebuilt and bool(now.opaque)))
         if now.blind_spot and self._scheduler.shares_prefixes and not self._has_told_of_blind_spot:
             self._has_told_of_blind_spot = True
             warnings.warn(f"no prefix is kept between calls: {now.blind_spot}", stacklevel=2)
 
     def _apply(self, now: Fingerprint, was_touched: bool) -> None:
-        known, scheduler = self._known or now, self._scheduler
+        known = self._known or now
         has_changed = now.name != known.name
         # What a model changes in itself as it runs must not restart its requests for ever.
-        must_restart = now.weights != known.weights or (has_changed and was_touched)
-        may_be_misnamed = scheduler.has_published or not must_restart
-        if now.blind_spot or known.blind_spot or (has_changed and may_be_misnamed):
+        is_own_doing = now.has_changed_itself and not was_touched and now.weights == known.weights
+        if now.blind_spot or known.blind_spot or (has_changed and (self._has_run or is_own_doing)):
             self._epoch += 1
-        if must_restart:
+        if has_changed and not is_own_doing:
             self._loop.restart()
         if has_changed or (now.addresses, now.hook_ids) != (known.addresses, known.hook_ids):
             self._runner.forget_graphs()
-        scheduler.model_name, scheduler.has_published = (self._epoch, now.name), False
-        self._known = now
-
-    def _step_watching_hooks(self, known: Fingerprint) -> list[Request]:
-        """A hook that only records is spared trial passes, and the requests a new start."""
-        try:
-            return run_watching_hooks(known.hooks, self._loop.step)
-        except HookIntervened:
-            self._loop.restart()
-            self._hooks_intervene = self._must_read = True
-        self.follow_model()
-        return self._loop.step()
+        self._scheduler.model_name = self._epoch, now.name
+        self._known, self._has_run = now, False

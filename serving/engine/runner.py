@@ -49,20 +49,20 @@ class Runner:
         # Asked of a graph, which alone knows where capturing is possible.
         self.captures = DecodeGraph(cache, lambda step: None, capture).captures
         self.suppress_tokens: frozenset[int] = frozenset()
+        self._suppressed: list[int] = []  # Those of them that the vocabulary has.
         self.configure(generation_defaults(self.model))
 
     def configure(self, defaults: GenerationDefaults) -> None:
         """Readies the steps for the generation config. No request may be running."""
         if defaults.repetition_penalty != 1:
             self._start_penalizing()
-        if defaults.suppress_tokens != self.suppress_tokens:
-            vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
-            tokens = [token for token in defaults.suppress_tokens if 0 <= token < vocabulary]
+        vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
+        tokens = sorted(token for token in defaults.suppress_tokens if 0 <= token < vocabulary)
+        if tokens != self._suppressed:
             self.forget_graphs()
-            self._forward.suppressed = (
-                upload(tokens, torch.int64, self.cache.device) if tokens else None
-            )
-            self.suppress_tokens = defaults.suppress_tokens
+            on_device = upload(tokens, torch.int64, self.cache.device) if tokens else None
+            self._forward.suppressed, self._suppressed = on_device, tokens
+        self.suppress_tokens = defaults.suppress_tokens
 
     def forget_graphs(self) -> None:
         self._graphs.clear()

@@ -34,7 +34,6 @@ class Scheduler:
         self._answered: dict[Request, Hashable] = {}
         self.shares_prefixes = share_prefixes
         self.model_name: Hashable = None  # Only prefixes that this model computed are shared.
-        self.has_published = False  # The caller resets it.
         self._cache = cache
         groups = parts_of(cache)[1].groups
         self._most_pages_a_request = groups.most_pages(groups.reaches[0], slots=1)
@@ -58,8 +57,8 @@ class Scheduler:
         del self.requests[request]
         self._pool_is_full = False
         # The device would go on with a cancelled request.
-        if request.finish_reason == "cancelled":
-            self.index_answers()
+        if request.finish_reason == "cancelled" or not self._running:
+            self._index_answers()
 
     def preempt(self, request: Request) -> None:
         del self._running[request]
@@ -84,7 +83,7 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch:
         """The next step, for which the pool has room: all who decode, and chunks of prompts."""
-        self.index_answers()
+        self._index_answers()
         self._admit()
         batch, budget = {}, self._prefill_tokens
         for request in self._running:
@@ -117,19 +116,13 @@ class Scheduler:
         """Evicts cached prefixes, if it must, until so many pages are free."""
         if self._cache.has_room(pages):
             return True
-        self.index_answers()
+        self._index_answers()
         return self._prefixes is not None and self._prefixes.evict(pages)
 
     def publish(self, request: Request) -> None:
         if self._prefixes is not None:
-            self.has_published = True
             namespace = self._running.get(request) or self._answered[request]
             self._prefixes.publish(request.id, request.tokens[: request.cached], namespace)
-
-    def index_answers(self) -> None:
-        for request in self._answered:
-            self.publish(request)
-        self._release_answered()
 
     def clear_prefixes(self) -> None:
         if self._prefixes is not None:
@@ -142,6 +135,11 @@ class Scheduler:
         is_sound = request.is_decoding and not request.error
         has_new_page = request.cached // size > len(request.prompt) // size
         return self._prefixes is not None and is_sound and has_new_page
+
+    def _index_answers(self) -> None:
+        for request in self._answered:
+            self.publish(request)
+        self._release_answered()
 
     def _release_answered(self) -> None:
         while self._answered:

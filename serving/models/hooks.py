@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar, copy_context
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.utils._pytree import tree_leaves
 
+from slotwise.kvcache.transfer import capturing
+
 Result = TypeVar("Result")
 
-_is_watching = ContextVar("whether hooks are watched", default=False)
+# It is None in other threads, whose passes call the same hooks.
+_compares_values: ContextVar[bool | None] = ContextVar("how hooks are watched", default=None)
 
 
 class HookIntervened(Exception):
@@ -24,35 +26,50 @@ def hook_ids(module: torch.nn.Module) -> list[int]:
     return [*_global_forward_pre_hooks, *_global_forward_hooks, *own]
 
 
-def run_watching_hooks(dictionaries: Iterable[dict], work: Callable[[], Result]) -> Result:
-    """Calls `work`, and ends it with HookIntervened as soon as one of these hooks does so."""
-    hooks = [(each, key, hook) for each in dictionaries for key, hook in each.items()]
+def run_watching_hooks(
+    dictionaries: Iterable[dict], work: Callable[[], Result], compares_values: bool
+) -> Result:
+    """Calls `work`, and ends it with HookIntervened as soon as one of these hooks does so.
+
+    Comparing values waits for the device, and also shows a write through `.data`.
+    """
+    watched = [
+        (each, key, _Watched(hook.hook if isinstance(hook, _Watched) else hook))
+        for each in dictionaries
+        for key, hook in each.items()
+    ]
     context = copy_context()
-    context.run(_is_watching.set, True)
+    context.run(_compares_values.set, compares_values)
     try:
-        for dictionary, key, hook in hooks:
-            dictionary[key] = partial(_call, hook)
-        # Compiled layers would be compiled anew for each set of wrappers.
-        with torch.compiler.set_stance("force_eager"):
-            return context.run(work)
+        for dictionary, key, wrapper in watched:
+            dictionary[key] = wrapper
+        return context.run(work)
     finally:
-        for dictionary, key, hook in hooks:
-            if key in dictionary:  # A hook may remove itself.
-                dictionary[key] = hook
+        for dictionary, key, wrapper in watched:
+            if dictionary.get(key) is wrapper:  # A hook may remove itself.
+                dictionary[key] = wrapper.hook
 
 
-def _call(hook: Callable, module: torch.nn.Module, *arguments: Any) -> Any:
-    if not _is_watching.get():  # This is another thread's pass.
-        return hook(module, *arguments)
-    held = tree_leaves(arguments)  # It keeps their ids from being reused.
-    before = _writes(held)
-    result = hook(module, *arguments)
-    is_replaced = result is not None and result is not arguments[-1]
-    if is_replaced or _writes(tree_leaves(arguments)) != before:
-        raise HookIntervened
-    return result
+class _Watched(NamedTuple):
+    hook: Callable
+
+    def __call__(self, module: torch.nn.Module, *arguments: Any) -> Any:
+        if (compares_values := _compares_values.get()) is None:
+            return self.hook(module, *arguments)
+        tensors = _tensors_in(arguments)
+        copies = [(t, t.clone()) for t in tensors if compares_values and not capturing(t.device)]
+        writes = _writes(tensors)
+        result = self.hook(module, *arguments)
+        is_replaced = result is not None and result is not arguments[-1]
+        is_written = _writes(_tensors_in(arguments)) != writes
+        if is_replaced or is_written or not all(torch.equal(*pair) for pair in copies):
+            raise HookIntervened
+        return result
 
 
-def _writes(values: list[object]) -> list[tuple[int, int]]:
-    tensors = (each for each in values if isinstance(each, torch.Tensor))
+def _tensors_in(arguments: tuple) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+
+
+def _writes(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
     return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]

@@ -6,8 +6,10 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from logging import Logger
 from numbers import Number
 from operator import attrgetter
+from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
@@ -19,12 +21,25 @@ from transformers import PreTrainedModel
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models.origin import is_from_a_library, is_from_transformers
 
-_VALUES = (NoneType, Number, str, bytes, Enum, slice, range, torch.dtype, torch.device)
+_VALUES = (
+    NoneType,
+    Number,
+    str,
+    bytes,
+    Enum,
+    PurePath,
+    Logger,
+    slice,
+    range,
+    torch.dtype,
+    torch.device,
+)
 _CODE = (FunctionType, MethodType, partial)
 # A forward pass reads none of these, or reads it only to pick hooks or the active adapters.
 _IGNORED = vars(Module()).keys() - {"training", "_parameters", "_buffers", "_modules"} | {
     "generation_config", "prepare_inputs_for_generation", "_output_capturing_hooks_installed",
     "peft_config", "_hf_peft_config_loaded", "_active_adapter", "_adapters", "_is_hf_initialized",
+    "_weight_conversions", "hf_quantizer", "_require_grads_hook", "_require_grads_hooks",
     "streamed_experts", "_slotwise", "_slotwise_order", "_slotwise_files",
 }  # fmt: skip
 
@@ -56,6 +71,7 @@ class Inventory:
             self._add_hooks(path or "the model", module._forward_pre_hooks, module._forward_hooks)
             self.containers += vars(module).values(), module._modules.values()
         self._add(model, "model")
+        self._add_functions(vars(torch.nn.functional), "torch.nn.functional")
         self.description = hashlib.sha256(repr(self._words).encode()).digest()
 
     def _add_hooks(self, path: str, *dictionaries: dict) -> None:
@@ -67,14 +83,8 @@ class Inventory:
     def _add(self, value: Any, path: str) -> None:
         if isinstance(value, _VALUES):
             self._words.append(value)
-        elif isinstance(value, list | tuple | set | frozenset):
-            self.containers += [value] if isinstance(value, list | set) else []
-            self._words.append(len(value))
-            for item in value:
-                self._add(item, path)
-        elif isinstance(value, dict):
-            self.containers.append(value.values())
-            self._add_items(value, path)
+        elif isinstance(value, tuple | frozenset):
+            self._add_each(value, path)
         elif id(value) in self._seen:
             self._words.append(self._seen[id(value)][0])
         elif isinstance(value, Module) and hasattr(value, "adapter_layer_names"):
@@ -83,6 +93,11 @@ class Inventory:
             self._seen[id(value)] = len(self._seen), value
             self._add_object(value, path)
 
+    def _add_each(self, items: Collection, path: str) -> None:
+        self._words.append(len(items))
+        for item in items:
+            self._add(item, path)
+
     def _add_items(self, items: Mapping, path: str) -> None:
         self._words.append(len(items))
         for key, item in items.items():
@@ -90,7 +105,13 @@ class Inventory:
             self._add(item, path if key in ("_modules", "_parameters") else f"{path}.{key}")
 
     def _add_object(self, value: Any, path: str) -> None:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, list | set):
+            self.containers.append(value)
+            self._add_each(value, path)
+        elif isinstance(value, dict):
+            self.containers.append(value.values())
+            self._add_items(value, path)
+        elif isinstance(value, torch.Tensor):
             self._add_tensor(value, path)
         elif isinstance(value, ModuleType | BuiltinFunctionType):
             self._words.append(value.__name__)
@@ -135,16 +156,16 @@ class Inventory:
                     )
         elif issubclass(code, Module) and code is not Module:
             # People patch a layer's methods, and the functions in its file.
-            in_its_file = vars(sys.modules[code.__module__]) if is_from_transformers(code) else {}
             self._add(tuple(each for each in code.__bases__ if issubclass(each, Module)), path)
-            for namespace in vars(code), in_its_file:
-                if id(namespace) not in self._seen:
-                    self._seen[id(namespace)] = len(self._seen), namespace
-                    self.containers.append(namespace.values())
-                    functions = {
-                        k: v for k, v in namespace.items() if isinstance(v, _CODE) or k == "forward"
-                    }
-                    self._add_items(functions, code.__name__)
+            self._add_functions(vars(code), code.__name__)
+            if is_from_transformers(code):
+                self._add_functions(vars(sys.modules[code.__module__]), code.__module__)
+
+    def _add_functions(self, namespace: Mapping[str, Any], path: str) -> None:
+        if id(namespace) not in self._seen:
+            self._seen[id(namespace)] = len(self._seen), namespace
+            self.containers.append(namespace.values())
+            self._add_items({k: v for k, v in namespace.items() if _may_be_a_patch(k, v)}, path)
 
     def _add_adapted(self, layer: Any, path: str) -> None:
         """A layer with no active adapter stands for the layer that it wraps."""
@@ -163,6 +184,12 @@ class Inventory:
                 self.containers.append(_live_values(value))
                 attributes[name] = tuple(value[a] if a in value else None for a in active)  # noqa: SIM401
         self._add_attributes(layer, attributes, path)
+
+
+def _may_be_a_patch(name: str, value: object) -> bool:
+    if name == "forward" or isinstance(value, (*_CODE, BuiltinFunctionType)):
+        return True
+    return callable(value) and not is_from_a_library(type(value))
 
 
 def _live_values(by_adapter: Any) -> Collection:

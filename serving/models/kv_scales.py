@@ -71,6 +71,8 @@ def _read_from_files(model: PreTrainedModel) -> dict[str, float]:
 def _checkpoints(model: PreTrainedModel) -> list[Checkpoint]:
     """Those that the model may have been loaded from."""
     name, where = str(model.name_or_path), vars(model).get("_slotwise_files")
+    if where and "variant" in where:  # A Checkpoint would read the plain files beside it.
+        return []
     with suppress(OSError, ValueError):
         if where is not None or Path(name).is_dir():
             config = cached_file(name, "config.json", local_files_only=True, **where or {})

@@ -18,6 +18,7 @@ from slotwise.serving.models.inventory import Inventory
 class Fingerprint(NamedTuple):
     name: bytes  # It stands for the function that the model computes, unless it has a blind spot.
     weights: bytes  # The part of that which no forward pass changes.
+    has_changed_itself: bool  # A pass has changed its attributes since the last read.
     description: bytes  # All but the tensors' values.
     addresses: list[int]  # Graphs hold these.
     hooks: list[dict]  # The dictionaries that hold the caller's hooks.
@@ -63,7 +64,7 @@ class ModelWatch:
 
     def read(self) -> Fingerprint:
         with lock_of(self._model.config):
-            inventory = self._inventory
+            inventory, has_changed_itself = self._inventory, self._is_outdated
             if inventory is None or self._is_outdated or self.was_touched():
                 self._inventory, self._is_outdated = None, False  # We may be interrupted.
                 inventory = Inventory(self._model)
@@ -77,6 +78,7 @@ class ModelWatch:
         return Fingerprint(
             name=_digest(inventory.description, self._precision(), values),
             weights=_digest(weights),
+            has_changed_itself=has_changed_itself,
             description=inventory.description,
             addresses=[tensor.data_ptr() for tensor in tensors],
             hooks=[each for _, each in inventory.hooks],

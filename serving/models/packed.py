@@ -35,6 +35,7 @@ class PackedModel:
         self._shape = kv_shape(model)
         self._packing = packing
         self.eager_reason = _why_eager(model)
+        self.skips_compiled_layers = False
         self._cache = cache
         self._linears = CpuLinears(model)
         self._selects_logits = takes(model, "logits_to_keep")
@@ -50,15 +51,15 @@ class PackedModel:
             step: Any = IdleStep(count, self._shape.layers, self.model.device)
             self.logits(step.positions.long(), step)
 
-    def refit(self, probe: bool) -> None:
-        """Follows a model that has changed, or refuses it. `probe` tries its packing anew."""
+    def refit(self, has_new_code: bool) -> None:
+        """Follows a model that has changed, or refuses it. New code is the caller's own."""
         model, cache = self.model, self._cache
         if (model.dtype, model.device) != (cache.dtype, cache.device):
             raise UnsupportedFeature("a change of dtype or device", _NEEDS_NEW_ENGINE)
         shape = kv_shape(model)
-        if shape is self._shape and not probe:
+        if shape is self._shape and not has_new_code:
             return
-        packing = find_packing(model)
+        packing = find_packing(model, has_new_code)
         mixers, known = ([each[:2] for each in one.mixers] for one in (packing, self._packing))
         if shape.layers != cache.layers[: len(shape.layers)] or mixers != known:
             raise UnsupportedFeature("a change in what the layers cache", _NEEDS_NEW_ENGINE)
@@ -91,7 +92,7 @@ class PackedModel:
             mask = torch.ones_like(tokens, dtype=torch.bool)[None]
             forward = partial(self.model, **inputs, attention_mask=mask, use_cache=False)
         forward = partial(self._linears.run, forward)
-        if self._compiled:
+        if self._compiled and not self.skips_compiled_layers:
             forward = partial(self._compiled.run, forward)
         masks = Evidence.CODE if counts is None else Evidence.BLOCKS
         out = run_paged(self.model.config, attention, forward, masks=masks, experts=experts)

@@ -33,16 +33,22 @@ class Packing(NamedTuple):
 
 Trace = list[torch.Tensor]
 
+_LONG_ROW = 64
 
-def find_packing(model: PreTrainedModel) -> Packing:
-    """No token may reach another request's, or depend on its place in the row."""
+
+def find_packing(model: PreTrainedModel, has_own_code: bool = False) -> Packing:
+    """No token may reach another request's, or depend on its place in the row.
+
+    The caller's own code gets one more trial, since it often tells prompts by their length.
+    """
     is_latent = any(kv_shape(model).expansions)
     if not trial.takes(model, "position_ids"):
         raise UnsupportedFeature("packing tokens for a model that takes no position_ids")
     with lock_of(model.config), inference():
         mixers = _find_mixers(model)
         packing = _find_positions(model, Packing(is_latent or bool(mixers), False, mixers))
-        if packing and _keeps_requests_apart(model, packing):
+        is_packed = packing and _keeps_requests_apart(model, packing)
+        if packing and is_packed and (not has_own_code or _ignores_the_row(model, packing)):
             return packing
     raise UnsupportedFeature(
         "packing tokens for a model that counts positions apart from position_ids, or mixes "
@@ -107,6 +113,22 @@ def _keeps_requests_apart(model: PreTrainedModel, packing: Packing) -> bool:
     with model.get_input_embeddings().register_forward_hook(poison):
         (logits,) = _packed(model, packing, attention, spans, past=0)
     return not logits[:, sound].isnan().any()
+
+
+def _ignores_the_row(model: PreTrainedModel, packing: Packing) -> bool:
+    """A token must give the same logits alone, and at every place in a row of its copies."""
+
+    def logits(copies: int) -> torch.Tensor:
+        positions = torch.zeros(copies, dtype=torch.int64, device=model.device)
+        spans = [Span(start, 1, None, positions[:1]) for start in range(copies)]
+        return _packed(model, packing, Isolated(positions), spans, past=0)[0][0]
+
+    def pairs() -> list[Pair]:
+        (alone,) = logits(1)
+        return [(each, alone) for each in logits(_LONG_ROW)]
+
+    # Products of one row and of many round differently, so only a wider run can tell.
+    return agree(model, pairs(), pairs, if_unsure=True)
 
 
 def _packed(

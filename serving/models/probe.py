@@ -4,6 +4,7 @@ Configs spell head counts and sizes in many ways, so we watch the model run on a
 Its logits must then be stock's, which catches features that nobody here has heard of.
 """
 
+import sys
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -60,7 +61,9 @@ def _signature(model: PreTrainedModel, shape: KvShape) -> object:
     config = vars(model.config.get_text_config(decoder=True)).copy()
     layers = [module for module in model.modules() if "layer_idx" in vars(module)]
     maps = [each.module for each in shape.expansions if each]
+    in_its_file = vars(sys.modules[type(model.get_decoder()).__module__])
     return (
+        [id(each) for each in in_its_file.values() if callable(each)],
         {name: value for name, value in config.items() if not name.startswith("_")},
         [(ref(m), id(vars(m).get("forward", type(m).forward))) for m in layers + maps],
         list(map(hook_ids, maps)),

@@ -22,8 +22,16 @@ TOLERANCE = 1e-3
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def agree(model: PreTrainedModel, pairs: list[Pair], run_again: Callable[[], list[Pair]]) -> bool:
-    """Raises UnsupportedFeature if NaN leaves nothing to compare."""
+def agree(
+    model: PreTrainedModel,
+    pairs: list[Pair],
+    run_again: Callable[[], list[Pair]],
+    if_unsure: bool = False,
+) -> bool:
+    """Raises UnsupportedFeature if NaN leaves nothing to compare.
+
+    `if_unsure` is the verdict on runs that differ, where the model cannot be run any wider.
+    """
     found = gap(pairs)
     if not found <= TOLERANCE:
         # Eager experts take one matrix at a time, so no stack of them is copied whole.
@@ -32,10 +40,11 @@ def agree(model: PreTrainedModel, pairs: list[Pair], run_again: Callable[[], lis
         try:
             with _Widened(wider(model.dtype, model.device)):
                 found = gap(run_with(config, run_again, config._attn_implementation, experts))
-        except (torch.OutOfMemoryError, UnsupportedFeature):
+        except UnsupportedFeature:
             raise
         except (RuntimeError, TypeError, ValueError, AssertionError, TritonError):
-            pass  # A kernel of the model's takes no wider dtype, so the first verdict stands.
+            if not math.isnan(found):  # Its kernels take no wider dtype, or memory is short.
+                return if_unsure
     if math.isnan(found):
         raise UnsupportedFeature("a model that gives NaN on trial tokens", "it cannot be checked")
     return found <= TOLERANCE

@@ -90,7 +90,7 @@ def test_an_answer_from_weights_that_came_and_went_is_not_reused(device):
     keys.neg_()
     list(engine.stream(request))
     keys.neg_()
-    assert reused_by_the_next_turn(engine, model, request) == 32
+    assert reused_by_the_next_turn(engine, model, request) == 0
 
 
 def test_nothing_is_reused_once_rope_is_dynamic(device):

@@ -120,6 +120,14 @@ def test_scales_come_from_the_subfolder_that_was_loaded(tmp_path):
     assert layer_scales(model, (0, 1))["k_scale"] == [3, 1]
 
 
+def test_a_variant_is_not_given_the_scales_of_the_plain_files(tmp_path):
+    saved_with(tiny_model(), tmp_path, {"model.layers.0.self_attn.k_scale": 2.0})
+    tiny_model().save_pretrained(tmp_path, variant="other")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, variant="other")
+    with pytest.warns(UserWarning, match="k_scale"):
+        assert layer_scales(model, (0, 1))["k_scale"] == [1, 1]
+
+
 def test_only_files_that_are_gone_get_a_warning(tmp_path):
     model = saved_with(tiny_model(), tmp_path / "model", {})
     with warnings.catch_warnings(action="error"):

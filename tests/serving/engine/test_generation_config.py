@@ -74,6 +74,13 @@ def test_submit_overrides_the_penalty_and_a_changed_config_is_followed():
     assert engine.generate([prompt], 12) == [alone(model, prompt, 12)]
 
 
+def test_a_token_that_the_vocabulary_gains_is_suppressed():
+    model = model_with(suppress_tokens=[*range(1, WORDS + 4)])
+    engine = Engine(model)
+    model.resize_token_embeddings(WORDS + 4)
+    assert engine.generate(PROMPTS[:1], 30, temperature=50, seed=0) == [[0] * 30]
+
+
 def test_sampling_heeds_both_and_logprobs_are_the_models_own():
     model = model_with(repetition_penalty=3.0, suppress_tokens=[0, 1, 2, 3, 4, 5])
     engine, prompt = Engine(model), PROMPTS[0]

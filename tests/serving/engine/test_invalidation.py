@@ -1,6 +1,7 @@
 """Prefixes and graphs belong to the model that computed them."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import MethodType
 
 import pytest
@@ -162,6 +163,16 @@ def test_an_adapter_named_like_a_layer_hides_no_change_to_that_layer(device):
         assert serve(engine, model) == 0
 
 
+@pytest.mark.parametrize("new_tokens", [1, 6])
+def test_an_adapter_that_a_pass_unmerges_leaves_no_prefix_behind(new_tokens, device):
+    model = peft.get_peft_model(tiny_model(device=device), lora()).eval()
+    engine = Engine(model)
+    model.merge_adapter()
+    with model.disable_adapter():
+        engine.generate([PROMPT], new_tokens)
+    assert serve(engine, model.merge_and_unload()) == 0
+
+
 def test_an_adapters_scale_and_its_switch_in_one_layer_count(device):
     model = peft.get_peft_model(tiny_model(device=device), lora()).eval()
     engine, layer = Engine(model), model.get_base_model().model.layers[1].self_attn.v_proj
@@ -238,12 +249,24 @@ def patched_function(model, steer, monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: steer(stock(x)))
 
 
+def patched_with_an_object(model, steer, monkeypatch):
+    class Rotate:
+        def __call__(self, x, stock=modeling_llama.rotate_half):
+            return steer(stock(x))
+
+    monkeypatch.setattr(modeling_llama, "rotate_half", Rotate())
+
+
+def patched_torch(model, steer, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda x, **_: steer(x * x.sigmoid()))
+
+
 @pytest.mark.parametrize(
     ("install", "in_graphs"),
     [
         (hook, True), (own_forward, True), (hook, False), (hook_in_place, False), (pre_hook, False),
         (global_hook, False), (own_module, False), (patched_class, False),
-        (patched_function, False),
+        (patched_function, False), (patched_with_an_object, False), (patched_torch, False),
     ],
 )  # fmt: skip
 def test_nothing_outlives_a_call_under_code_that_may_read_anything(
@@ -301,7 +324,22 @@ def steer_the_last_token(_, __, out):
     out[:, -1] += 2
 
 
-@pytest.mark.parametrize("late_hook", [steer_the_last_token, lambda _, __, out: out.cumsum(1)])
+def steer_it_unseen(_, __, out):
+    out.data[:, -1] += 2
+
+
+def steer_after_a_preamble(_, __, out):
+    out[:, 8:] += 2
+
+
+@pytest.mark.parametrize(
+    "late_hook",
+    [
+        steer_the_last_token, steer_it_unseen, steer_after_a_preamble,
+        lambda _, __, out: out.cumsum(1),
+        lambda _, __, out: out + 2 if out.shape[1] > 1 else out,
+    ],
+)  # fmt: skip
 def test_a_later_hook_that_cannot_be_packed_is_refused_until_it_is_removed(late_hook):
     engine = Engine(model := tiny_model())
     serve(engine, model)
@@ -310,6 +348,30 @@ def test_a_later_hook_that_cannot_be_packed_is_refused_until_it_is_removed(late_
             with pytest.raises(UnsupportedFeature, match="packing tokens"):
                 engine.generate([PROMPT, PROMPT[:5]], 3)
     assert serve(engine, model) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_hook_that_steers_only_decode_steps_is_refused(dtype):
+    model = tiny_model().to(dtype)
+    layer = model.model.layers[0]
+    with layer.register_forward_hook(lambda _, __, out: out + 2):
+        assert len(Engine(model).generate([PROMPT], 3)[0]) == 3
+    layer.register_forward_hook(lambda _, __, out: out + 2 if out.shape[1] == 1 else out)
+    with pytest.raises(UnsupportedFeature, match="packing tokens"):
+        Engine(model).generate([PROMPT], 3)
+
+
+def test_two_engines_in_two_threads_leave_a_hook_as_it_was():
+    model, look = tiny_model(), lambda *_: None
+    model.model.layers[0].register_forward_hook(look)
+
+    def run(engine):
+        return [engine.generate([PROMPT], 2)[0] for _ in range(20)]
+
+    with ThreadPoolExecutor(2) as threads:
+        outputs = list(threads.map(run, [Engine(model), Engine(model)]))
+    assert outputs == [[alone(model, PROMPT, 2)] * 20] * 2
+    assert list(model.model.layers[0]._forward_hooks.values()) == [look]
 
 
 def test_a_change_that_needs_another_pool_is_refused():

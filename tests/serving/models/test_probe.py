@@ -178,6 +178,14 @@ def test_a_models_own_attention_that_differs_by_one_percent_is_refused(dtype, mo
         attach(tiny_model().to(dtype))
 
 
+def test_a_helper_of_eager_attention_that_is_patched_later_is_refused(monkeypatch):
+    attach(model := tiny_model())
+    repeat_kv = modeling_llama.repeat_kv
+    monkeypatch.setattr(modeling_llama, "repeat_kv", lambda *args: 2 * repeat_kv(*args))
+    with pytest.raises(UnsupportedFeature, match="other logits"):
+        alone(model, [5, 6], 2)
+
+
 def far_biased(module, query, key, value, attention_mask, **kwargs):
     """No trial on a few tokens could show this bias."""
     places = torch.arange(key.shape[2])
