@@ -21,19 +21,10 @@ from transformers import PreTrainedModel
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models.origin import is_from_a_library, is_from_transformers
 
+# Each of these is told by its repr.
 _VALUES = (
-    NoneType,
-    Number,
-    str,
-    bytes,
-    Enum,
-    PurePath,
-    Logger,
-    slice,
-    range,
-    torch.dtype,
-    torch.device,
-)
+    NoneType, Number, str, bytes, Enum, slice, range, PurePath, Logger, torch.dtype, torch.device,
+)  # fmt: skip
 _CODE = (FunctionType, MethodType, partial)
 # A forward pass reads none of these, or reads it only to pick hooks or the active adapters.
 _IGNORED = vars(Module()).keys() - {"training", "_parameters", "_buffers", "_modules"} | {
@@ -47,7 +38,7 @@ _IGNORED = vars(Module()).keys() - {"training", "_parameters", "_buffers", "_mod
 class Inventory:
     """PEFT's adapters count by their contents, and only while they are active.
 
-    description: a digest of everything but the hooks and the tensors' values.
+    description: a digest of everything but the hooks and the tensors' contents.
     opaque:      the first thing, other than a hook, whose effect we cannot know.
     hooks:       the hook dictionaries that hold a caller's hook, by the path of their module.
     containers:  live views of all that was listed. If their items stay the same, so does the list.
@@ -59,7 +50,7 @@ class Inventory:
         self.tensors: list[torch.Tensor] = []
         self.opaque: str | None = None
         self.hooks: list[tuple[str, dict]] = []
-        self.containers: list[Collection] = []
+        self._containers: dict[int, Collection] = {}
         self._adapters = getattr(model, "peft_config", {})
         self._words: list[object] = []
         self._seen: dict[int, tuple[int, object]] = {}  # It holds each object, to keep its id.
@@ -69,14 +60,25 @@ class Inventory:
         self._add_hooks("every module", _global_forward_pre_hooks, _global_forward_hooks)
         for path, module in model.named_modules():
             self._add_hooks(path or "the model", module._forward_pre_hooks, module._forward_hooks)
-            self.containers += vars(module).values(), module._modules.values()
+            self._watch(vars(module))
+            self._watch(module._modules)
         self._add(model, "model")
         self._add_functions(vars(torch.nn.functional), "torch.nn.functional")
+        held = self._containers.values()
+        self.containers = [each.values() if isinstance(each, Mapping) else each for each in held]
+        self.weights = [each for each in self.tensors if is_weight(each)]
+        self.buffers = [each for each in self.tensors if not is_weight(each)]
         self.description = hashlib.sha256(repr(self._words).encode()).digest()
+
+    def _watch(self, container: Any) -> None:
+        self._containers[id(container)] = container
+
+    def _note_opaque(self, cause: str) -> None:
+        self.opaque = self.opaque or cause
 
     def _add_hooks(self, path: str, *dictionaries: dict) -> None:
         for hooks in dictionaries:
-            self.containers.append(hooks.values())
+            self._watch(hooks)
             if not all(map(is_from_transformers, hooks.values())):
                 self.hooks.append((path, hooks))
 
@@ -106,10 +108,10 @@ class Inventory:
 
     def _add_object(self, value: Any, path: str) -> None:
         if isinstance(value, list | set):
-            self.containers.append(value)
+            self._watch(value)
             self._add_each(value, path)
         elif isinstance(value, dict):
-            self.containers.append(value.values())
+            self._watch(value)
             self._add_items(value, path)
         elif isinstance(value, torch.Tensor):
             self._add_tensor(value, path)
@@ -124,36 +126,30 @@ class Inventory:
         elif hasattr(value, "__dict__"):
             self._add_attributes(value, vars(value), path)
         else:
-            self.opaque = self.opaque or f"{path} is a {type(value).__name__}"
+            self._note_opaque(f"{path} is a {type(value).__name__}")
 
     def _add_attributes(self, owner: object, attributes: dict[str, Any], path: str) -> None:
         self._add(type(owner), path)
-        self.containers.append(vars(owner).values())
+        self._watch(vars(owner))
         self._add_items({k: v for k, v in attributes.items() if k not in _IGNORED}, path)
 
     def _add_tensor(self, tensor: torch.Tensor, path: str) -> None:
-        self._words.append((tensor.dtype, tensor.shape))
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # It may hold scales or codes.
             self._add_attributes(tensor, vars(tensor), path)
         if tensor.is_meta or tensor.layout != torch.strided:
-            self.opaque = self.opaque or f"{path} is offloaded or sparse"
+            self._note_opaque(f"{path} is offloaded or sparse")
         elif tensor.numel() and not hasattr(tensor, "__tensor_flatten__"):
-            self._words.append(tensor.stride())
             self.tensors.append(tensor)
 
     def _add_code(self, code: Any, path: str) -> None:
         self._words.append((code.__module__, code.__qualname__))
         if not is_from_a_library(code):
-            self.opaque = (
-                self.opaque or f"{path} runs {code.__qualname__}, which is not a library's"
-            )
+            self._note_opaque(f"{path} runs {code.__qualname__}, which is not a library's")
         elif isinstance(code, FunctionType):
-            # A decorator holds the function that it wraps.
-            for cell in code.__closure__ or ():
+            for cell in code.__closure__ or ():  # A decorator holds the function that it wraps.
                 with suppress(ValueError):  # The cell is empty.
-                    self._add(
-                        cell.cell_contents if isinstance(cell.cell_contents, _CODE) else None, path
-                    )
+                    if isinstance(held := cell.cell_contents, _CODE):
+                        self._add(held, path)
         elif issubclass(code, Module) and code is not Module:
             # People patch a layer's methods, and the functions in its file.
             self._add(tuple(each for each in code.__bases__ if issubclass(each, Module)), path)
@@ -164,7 +160,7 @@ class Inventory:
     def _add_functions(self, namespace: Mapping[str, Any], path: str) -> None:
         if id(namespace) not in self._seen:
             self._seen[id(namespace)] = len(self._seen), namespace
-            self.containers.append(namespace.values())
+            self._watch(namespace)
             self._add_items({k: v for k, v in namespace.items() if _may_be_a_patch(k, v)}, path)
 
     def _add_adapted(self, layer: Any, path: str) -> None:
@@ -181,8 +177,8 @@ class Inventory:
         attributes = {k: v for k, v in vars(layer).items() if k != "_modules"} | layer._modules
         for name, value in attributes.items():
             if hasattr(value, "keys") and any(adapter in value for adapter in active):
-                self.containers.append(_live_values(value))
-                attributes[name] = tuple(value[a] if a in value else None for a in active)  # noqa: SIM401
+                self._watch(getattr(value, "_parameters", value))  # A ParameterDict has its own.
+                attributes[name] = tuple(a in value and value[a] for a in active)
         self._add_attributes(layer, attributes, path)
 
 
@@ -192,6 +188,6 @@ def _may_be_a_patch(name: str, value: object) -> bool:
     return callable(value) and not is_from_a_library(type(value))
 
 
-def _live_values(by_adapter: Any) -> Collection:
-    """A ModuleDict's are listed already, and a ParameterDict keeps its own in `_parameters`."""
-    return getattr(by_adapter, "_parameters", by_adapter).values()
+def is_weight(tensor: torch.Tensor) -> bool:
+    """A parameter, or a quantised tensor's subclass."""
+    return type(tensor) is not torch.Tensor

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from itertools import chain, filterfalse
+from itertools import chain, compress
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -12,14 +12,14 @@ from zlib_ng.zlib_ng import crc32
 
 from slotwise.kernels.checksum import checksum, checksum_torch
 from slotwise.serving.models.attention import lock_of
-from slotwise.serving.models.inventory import Inventory
+from slotwise.serving.models.inventory import Inventory, is_weight
 
 
 class Fingerprint(NamedTuple):
     name: bytes  # It stands for the function that the model computes, unless it has a blind spot.
     weights: bytes  # The part of that which no forward pass changes.
     has_changed_itself: bool  # A pass has changed its attributes since the last read.
-    description: bytes  # All but the tensors' values.
+    description: bytes  # All but the tensors' contents.
     addresses: list[int]  # Graphs hold these.
     hooks: list[dict]  # The dictionaries that hold the caller's hooks.
     hook_ids: list[int]
@@ -72,7 +72,8 @@ class ModelWatch:
                 self._inventory = inventory
         tensors = inventory.tensors
         values: list[Any] = self._checksums(tensors) if self._reads_values else _counters(tensors)
-        weights = [value for value, t in zip(values, tensors, strict=True) if _is_weight(t)]
+        values = [(v, t.dtype, t.shape, t.stride()) for v, t in zip(values, tensors, strict=True)]
+        weights = [value for value, t in zip(values, tensors, strict=True) if is_weight(t)]
         # The model's own forward hooks run after every key is cached.
         inner = (path for path, each in inventory.hooks if each is not self._model._forward_hooks)
         return Fingerprint(
@@ -88,19 +89,14 @@ class ModelWatch:
         )
 
     def _glance(self, inventory: Inventory) -> _Glance:
-        containers, tensors = inventory.containers, inventory.tensors
+        containers, layers = inventory.containers, inventory.adapted[:1]
         with lock_of(self._model.config):  # Another thread's pass changes the model while it runs.
-            adapters = [
-                (each.disable_adapters, *each.active_adapters) for each in inventory.adapted[:1]
-            ]
+            adapters = [(layer.disable_adapters, *layer.active_adapters) for layer in layers]
+            sizes = list(map(len, containers))
             return _Glance(
-                [*chain.from_iterable(containers), *map(type, inventory.modules)],
-                [
-                    *map(len, containers),
-                    *_counters(filterfalse(_is_weight, tensors)),
-                    self._precision(),
-                ],
-                [*_counters(filter(_is_weight, tensors)), *adapters],
+                [*chain.from_iterable(compress(containers, sizes)), *map(type, inventory.modules)],
+                [sizes, _counters(inventory.buffers), self._precision()],
+                [_counters(inventory.weights), adapters],
             )
 
     def _precision(self) -> object:
@@ -115,10 +111,6 @@ class ModelWatch:
         on_device = [self._checksum(raw).to(self._model.device) for raw in raws if not raw.is_cpu]
         fetched = iter(torch.cat(on_device).tolist() if on_device else ())
         return [crc32(raw.numpy().data) if raw.is_cpu else next(fetched) for raw in raws]
-
-
-def _is_weight(tensor: torch.Tensor) -> bool:
-    return type(tensor) is not torch.Tensor
 
 
 def _counters(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:

@@ -117,6 +117,11 @@ def swap_two_rows(model):
     weight[PROMPT[:2]] = weight[PROMPT[1::-1]]
 
 
+def transpose_a_matrix(model):
+    weight = model.model.layers[0].self_attn.q_proj.weight
+    weight.data = weight.data.T
+
+
 def change_an_attribute(model):
     model.model.layers[0].self_attn.scaling *= 3
 
@@ -141,7 +146,7 @@ def swap_the_layers_mlps(model):
 UNCOUNTED = [
     merge_an_adapter, change_one_number, negate_the_keys, shuffle_the_values, change_a_buffer,
     negate_one_row, double_one_row, swap_two_rows, change_an_attribute, change_the_config,
-    replace_an_activation, change_a_class, swap_the_layers_mlps,
+    replace_an_activation, change_a_class, swap_the_layers_mlps, transpose_a_matrix,
 ]  # fmt: skip
 
 
