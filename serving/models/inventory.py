@@ -183,6 +183,8 @@ class Inventory:
 
 
 def _may_be_a_patch(name: str, value: object) -> bool:
+    if name.startswith("__") and not name.endswith("__"):  # torch.compile keeps its code there.
+        return False
     if name == "forward" or isinstance(value, (*_CODE, BuiltinFunctionType)):
         return True
     return callable(value) and not is_from_a_library(type(value))

@@ -15,6 +15,16 @@ from tests.serving.tiny import alone
 TOKENS = 6
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_terminal():
+    """The tests may themselves run in the background or under nohup, where signals are ignored."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    inherited = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in inherited.items():
+        signal.signal(number, handler)
+
+
 @pytest.fixture(scope="module")
 def answers(saved):
     """By one-token prompt. The second ends after two tokens, and the others run on."""

@@ -73,6 +73,13 @@ def test_new_weights_are_used(traced_only):
     assert before != engine.generate([prompt], 6) == [alone(model, prompt, 6)]
 
 
+def test_compiled_code_costs_no_engine_its_prefixes(traced_only):
+    for engine in Engine(tiny_model(), compile=True), Engine(tiny_model()):
+        for _ in range(2):
+            engine.generate(random_prompts(33), 2)
+        assert engine.stats.prefix_hit_tokens == 32
+
+
 def test_a_hook_on_one_layer_is_heeded(traced_only):
     model, (prompt,) = tiny_model(), random_prompts(9)
     engine = Engine(model, compile=True, share_prefixes=False)
