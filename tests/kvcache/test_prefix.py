@@ -4,6 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from slotwise.kvcache import LayerSpec, PrefixIndex
+from slotwise.kvcache.capture import no_garbage_collection
 from tests.interrupts import interrupt
 from tests.kvcache.reference import fill, make_cache
 
@@ -118,7 +119,8 @@ def costs_in_a_full_index(length, holder, window):
     prefixes, costs = PrefixIndex(cache), []
 
     def measure(call, *arguments):
-        with Elements() as elements:
+        # A collection would add the calls of its callbacks, such as Hypothesis's, to the count.
+        with no_garbage_collection(), Elements() as elements:
             costs.append((len(interrupt(lambda: call(*arguments), None)), elements.count))
 
     for request, count in enumerate([length] * 4 + [16]):
