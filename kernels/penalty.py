@@ -5,6 +5,8 @@ score = logit / penalty if the token is in the text so far, or logit * penalty i
 The text before a row's nth draw is its history and its first n drafts.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -12,6 +14,16 @@ import triton.language as tl
 from slotwise.kernels.launch import lanes_per_row, launch, power_of_two
 
 _BLOCK = 512
+
+
+class Penalties(NamedTuple):
+    """A row's tokens are `history[seats[row], :lengths[row]]`. Its drafts are `inputs[row, 1:]`."""
+
+    penalties: torch.Tensor  # Each row has one, in fp32.
+    history: torch.Tensor
+    seats: torch.Tensor
+    lengths: torch.Tensor
+    inputs: torch.Tensor
 
 
 @triton.jit
@@ -32,10 +44,8 @@ def _penalize(
     row, penalty = draw // DRAWS, tl.load(penalties + draw // DRAWS)
     logits, scores = logits + draw * row_stride, scores + draw * VOCABULARY
     if penalty != 1:
-        text, length = (
-            history + tl.load(seats + row).to(tl.int64) * history_width,
-            tl.load(lengths + row),
-        )
+        text = history + tl.load(seats + row).to(tl.int64) * history_width
+        length = tl.load(lengths + row)
         first = tl.program_id(1) * BLOCK
         while first < length:
             places = first + tl.arange(0, BLOCK)
@@ -48,38 +58,21 @@ def _penalize(
             _penalize_tokens(logits, scores, drafts, nth < draw % DRAWS, penalty, VOCABULARY)
 
 
-def penalize(
-    logits: torch.Tensor,
-    penalties: torch.Tensor,
-    history: torch.Tensor,
-    seats: torch.Tensor,
-    lengths: torch.Tensor,
-    inputs: torch.Tensor,
-) -> torch.Tensor:
-    """Scores in fp32, from `logits` of `[rows * draws, vocabulary]` whose rows are contiguous.
-
-    A row's tokens are `history[seats[row], :lengths[row]]`, and its drafts are `inputs[row, 1:]`.
-    `penalties` is `[rows]` in fp32.
-    """
+def penalize(logits: torch.Tensor, given: Penalties) -> torch.Tensor:
+    """Scores in fp32, from `logits` of `[rows * draws, vocabulary]` whose rows are contiguous."""
     scores = logits.new_empty(logits.shape, dtype=torch.float32).copy_(logits)
-    draws, width = len(logits) // len(penalties), history.shape[1]
+    draws, width = len(logits) // len(given.penalties), given.history.shape[1]
     launch(
         _penalize, (len(logits), lanes_per_row(len(logits), width, _BLOCK)),
-        logits, scores, penalties, history, seats, lengths, inputs, logits.stride(0), width,
-        VOCABULARY=logits.shape[1], DRAWS=draws, LANES=power_of_two(draws), INPUTS=inputs.shape[1],
-        BLOCK=_BLOCK, num_warps=4,
+        logits, scores, *given, logits.stride(0), width,
+        VOCABULARY=logits.shape[1], DRAWS=draws, LANES=power_of_two(draws),
+        INPUTS=given.inputs.shape[1], BLOCK=_BLOCK, num_warps=4,
     )  # fmt: skip
     return scores
 
 
-def penalize_torch(
-    logits: torch.Tensor,
-    penalties: torch.Tensor,
-    history: torch.Tensor,
-    seats: torch.Tensor,
-    lengths: torch.Tensor,
-    inputs: torch.Tensor,
-) -> torch.Tensor:
+def penalize_torch(logits: torch.Tensor, given: Penalties) -> torch.Tensor:
+    penalties, history, seats, lengths, inputs = given
     rows, vocabulary = len(penalties), logits.shape[1]
     x = logits.float().view(rows, -1, vocabulary)
     draws, texts = x.shape[1], history[seats, : int(lengths.max())].long()

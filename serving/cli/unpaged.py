@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from slotwise.kernels.penalty import Penalties
 from slotwise.serving.engine import arguments
 from slotwise.serving.engine.generation_config import generation_defaults
 from slotwise.serving.engine.request import Request, give_tokens
-from slotwise.serving.engine.sampling import Penalties, sample_tokens
+from slotwise.serving.engine.sampling import sample_tokens
 from slotwise.serving.engine.stats import Stats, counting_experts
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.models.rope import dynamic_rope, longest_context
@@ -105,7 +106,7 @@ class UnpagedEngine:
         top_k, seed, position = torch.tensor(integers, device=self.device)[:, None]
         text = torch.tensor([request.tokens], device=self.device)
         penalties = Penalties(penalty, text, torch.zeros_like(seed), position + 1, text[:, -1:])
-        banned = [token for token in self._defaults.suppress_tokens if 0 <= token < logits.shape[1]]
+        banned = self._defaults.suppressed_in(logits.shape[1])
         suppressed = torch.tensor(banned, dtype=torch.int64, device=self.device)
         settings = temperature, top_p, top_k, seed, position
         token, logprob = sample_tokens(

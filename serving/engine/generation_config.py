@@ -44,6 +44,10 @@ class GenerationDefaults(NamedTuple):
     repetition_penalty: float
     suppress_tokens: frozenset[int]
 
+    def suppressed_in(self, vocabulary: int) -> list[int]:
+        """`generate` ignores those that have no logit."""
+        return sorted(token for token in self.suppress_tokens if 0 <= token < vocabulary)
+
 
 def generation_defaults(model: Any) -> GenerationDefaults:
     config = model.generation_config

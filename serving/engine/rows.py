@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 import torch
 
 from slotwise.kernels.accept import NO_TOKEN, Texts
+from slotwise.kernels.penalty import Penalties
 from slotwise.kernels.slot_table import MAX_STOP_TOKENS
 from slotwise.serving.engine.request import Request
-from slotwise.serving.engine.sampling import Penalties
 from slotwise.serving.engine.transfer import upload
 
 
@@ -107,14 +107,11 @@ class DecodeRows:
         if self._penalties is None or self._history is None:
             return None
         drawing = [request for request, count in batch.items() if count == request.uncached]
-        seats, device = (
-            dict(zip(drawing, self._history.seat(drawing), strict=True)),
-            self._penalties.device,
-        )
+        seats = dict(zip(drawing, self._history.seat(drawing), strict=True))
+        penalties = [r.repetition_penalty if r in seats else 1 for r in batch]
+        device = self._penalties.device
         return Penalties(
-            upload(
-                [r.repetition_penalty if r in seats else 1 for r in batch], torch.float32, device
-            ),
+            upload(penalties, torch.float32, device),
             self._history.tokens,
             upload([seats.get(r, 0) for r in batch], torch.int32, device),
             upload([r.length if r in seats else 0 for r in batch], torch.int32, device),

@@ -57,7 +57,7 @@ class Runner:
         if defaults.repetition_penalty != 1:
             self._start_penalizing()
         vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
-        tokens = sorted(token for token in defaults.suppress_tokens if 0 <= token < vocabulary)
+        tokens = defaults.suppressed_in(vocabulary)
         if tokens != self._suppressed:
             self.forget_graphs()
             on_device = upload(tokens, torch.int64, self.cache.device) if tokens else None

@@ -4,17 +4,18 @@ FlashInfer's samplers draw from a generator of their own, which would change a s
 """
 
 from enum import IntEnum
-from typing import NamedTuple
 
 import torch
 
 from slotwise.kernels.cutoff import find_cutoffs, find_cutoffs_torch
-from slotwise.kernels.penalty import penalize, penalize_torch
+from slotwise.kernels.penalty import Penalties, penalize, penalize_torch
 from slotwise.kernels.sample import NOT_FINITE as NOT_FINITE
 from slotwise.kernels.sample import Draw, draw_tokens, draw_tokens_torch
 
-_KERNELS = {"triton": (find_cutoffs, draw_tokens), "torch": (find_cutoffs_torch, draw_tokens_torch)}
-_PENALIZE = {"triton": penalize, "torch": penalize_torch}
+_KERNELS = {
+    "triton": (penalize, find_cutoffs, draw_tokens),
+    "torch": (penalize_torch, find_cutoffs_torch, draw_tokens_torch),
+}
 
 
 class SamplingMode(IntEnum):
@@ -23,16 +24,6 @@ class SamplingMode(IntEnum):
     GREEDY = 0
     TEMPERATURE = 1
     FILTERED = 2
-
-
-class Penalties(NamedTuple):
-    """Each row's repetition penalty and its tokens so far, as `penalize` takes them."""
-
-    penalties: torch.Tensor
-    history: torch.Tensor
-    seats: torch.Tensor
-    lengths: torch.Tensor
-    inputs: torch.Tensor
 
 
 def sample_tokens(
@@ -52,10 +43,10 @@ def sample_tokens(
     Temperature 0 makes a row greedy, and a top-k of 0 is none. A row with a NaN, an overflow or no
     possible token gets NOT_FINITE. `suppressed` lists tokens that are never drawn.
     """
-    cutoffs_of, draw_from = _KERNELS[kernels]
+    penalized, cutoffs_of, draw_from = _KERNELS[kernels]
     scores = logits = logits if logits.stride(1) == 1 else logits.contiguous()
     if penalties is not None:
-        scores = _PENALIZE[kernels](logits, *penalties)
+        scores = penalized(logits, penalties)
     if suppressed is not None:
         scores = scores.index_fill(1, suppressed, -torch.inf)
     draw = None

@@ -18,7 +18,7 @@ from slotwise.serving.engine.sampling import SamplingMode
 from slotwise.serving.models.attention import inference
 from slotwise.serving.models.packed import PackedModel
 from slotwise.serving.models.packing import Packing
-from slotwise.serving.models.pool import affordable_pages, check_memory, new_pool
+from slotwise.serving.models.pool import affordable_pages, check_memory, default_budget, new_pool
 
 _USABLE = 0.9  # of free memory. The rest is for fragments, kernels' code and longer contexts.
 
@@ -41,7 +41,7 @@ def pool_for(
         return new_pool(model, **limits.pool_sizes, **options | {"memory": memory})
 
     options = options | {"memory": None}
-    budget = free_memory(model.device) // (1 if is_auto(memory) else 2)
+    budget = free_memory(model.device) if is_auto(memory) else default_budget(model.device)
     if state_bytes:
         budget = limits.fit_recurrent_state(state_bytes, budget)
     if is_auto(memory):

@@ -40,6 +40,11 @@ def check_memory(memory: int | str | None, name: str = "memory") -> None:
         raise ValueError(f"{name}: {error}") from None
 
 
+def default_budget(device: torch.device) -> int:
+    """Half of the free memory, which leaves the rest to the steps."""
+    return free_memory(device) // 2
+
+
 def affordable_pages(
     model: PreTrainedModel,
     page_size: int,
@@ -47,11 +52,11 @@ def affordable_pages(
     kv_dtype: torch.dtype | None = None,
     **sizes: Any,
 ) -> int:
-    """As many pages as fill `budget` bytes, by default half of the free memory.
+    """As many pages as fill `budget` bytes, or the default budget.
 
     Given the pool's `max_slots` and `max_step_tokens`, it counts on windows needing fewer.
     """
     sizes = {"max_slots": 1, "max_seq_len": MAX_SEQ_LEN} | sizes
     groups = LayerGroups(kv_shape(model).layers, page_size, **sizes)
-    budget = free_memory(model.device) // 2 if budget is None else budget
+    budget = default_budget(model.device) if budget is None else budget
     return max(1, groups.pages_in(budget, (kv_dtype or model.dtype).itemsize))

@@ -26,7 +26,7 @@ from slotwise.kernels.csr import empty_csr
 from slotwise.kernels.cutoff import find_cutoffs
 from slotwise.kernels.draft import draft
 from slotwise.kernels.padding import zero_padding
-from slotwise.kernels.penalty import penalize
+from slotwise.kernels.penalty import Penalties, penalize
 from slotwise.kernels.sample import Draw, draw_tokens
 from slotwise.kernels.schedule import write_schedule
 from slotwise.kernels.sinks import apply_sinks
@@ -164,7 +164,8 @@ def speculate():
         draft(texts.history, texts.seats, texts.lengths, texts.inputs)
         accept(texts, texts.inputs, torch.ones(rows).bool())
         logits = torch.zeros(4 * rows, 151936, dtype=torch.bfloat16)
-        penalize(logits, torch.ones(rows), texts.history, texts.seats, texts.lengths, texts.inputs)
+        own = texts.history, texts.seats, texts.lengths, texts.inputs
+        penalize(logits, Penalties(torch.ones(rows), *own))
         checksum(logits.view(-1).view(torch.uint8))
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from slotwise.kernels.penalty import penalize, penalize_torch
+from slotwise.kernels.penalty import Penalties, penalize, penalize_torch
 
 VOCABULARY = 3001
 KERNELS = [penalize_torch, pytest.param(penalize, marks=pytest.mark.compiled)]
@@ -30,5 +30,5 @@ def test_each_draw_has_transformers_bits(kernel, dtype, draws, lanes, device, gu
 
     columns = torch.tensor(penalties), history.int(), *torch.tensor([seats, lengths]).int(), inputs
     given, *others = (guards.around(each.to(device)) for each in (logits, *columns))
-    assert torch.equal(kernel(given[:, :VOCABULARY], *others).cpu(), torch.cat(expected))
+    assert torch.equal(kernel(given[:, :VOCABULARY], Penalties(*others)).cpu(), torch.cat(expected))
     assert torch.equal(given.cpu(), logits)
