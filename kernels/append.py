@@ -46,7 +46,10 @@ def _stored_form(numbers, inverse_scale, stored, saturated, QUANTISE: tl.constex
         if saturated is not None:  # noqa: SIM102 - this one is decided when it is compiled
             if tl.max(((tl.abs(scaled) > _SATURATES_ABOVE) & stored).to(tl.int32)) > 0:
                 tl.atomic_or(saturated, 1, sem="relaxed")
-        numbers = _e4m3_bits(scaled)
+        if tl.target_info.cuda_capability_geq(8, 9):
+            numbers = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        else:
+            numbers = _e4m3_bits(scaled)
     return numbers
 
 

@@ -4,38 +4,47 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import launch, power_of_two
+from slotwise.kernels.launch import lanes_per_row, launch, power_of_two
 
 LONGEST_MATCH = 8
-_BLOCK = 1024
+_BLOCK, _MAX_PARTS = 1024, 128
 # A match is ranked by its length and then by where it ends, in one int32. Rows are shorter.
 _END_BITS = 24
 
 
 @triton.jit(do_not_specialize=["history_width"])
-def _draft(
-    history, seats, lengths, inputs, matches, history_width,
-    DRAFTS: tl.constexpr, LANES: tl.constexpr, LONGEST: tl.constexpr, END_BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
+def _find_matches(
+    history, seats, lengths, best_ranks, history_width,
+    LONGEST: tl.constexpr, END_BITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0)
+    """The programs of a row stride over its text, and each reports the rank of its best match."""
+    row, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     tokens = history + tl.load(seats + row).to(tl.int64) * history_width
     last = tl.load(lengths + row) - 1
     ranks = tl.zeros((BLOCK,), tl.int32)
-    first = tl.zeros((), tl.int32)
+    first = part * BLOCK
     while first < last:
         end = first + tl.arange(0, BLOCK)
         agrees, match = end < last, tl.zeros((BLOCK,), tl.int32)
         for back in tl.static_range(LONGEST):
-            agrees &= end >= back
-            agrees &= tl.load(tokens + end - back, agrees, other=-1) == tl.load(
-                tokens + tl.maximum(last - back, 0)
-            )
+            # No load depends on an earlier comparison, so all of them are in flight together.
+            token = tl.load(tokens + end - back, (end >= back) & (end < last), other=-1)
+            agrees &= token == tl.load(tokens + tl.maximum(last - back, 0))
             match += agrees.to(tl.int32)
         ranks = tl.maximum(ranks, tl.where(end < last, (match << END_BITS) | end, 0))
-        first += BLOCK
+        first += parts * BLOCK
+    tl.store(best_ranks + row * parts + part, tl.max(ranks, 0))
 
-    best = tl.max(ranks, 0)
+
+@triton.jit(do_not_specialize=["history_width", "parts"])
+def _write_drafts(
+    history, seats, lengths, best_ranks, inputs, matches, history_width, parts,
+    DRAFTS: tl.constexpr, LANES: tl.constexpr, END_BITS: tl.constexpr, MAX_PARTS: tl.constexpr,
+):  # fmt: skip
+    row, part = tl.program_id(0), tl.arange(0, MAX_PARTS)
+    tokens = history + tl.load(seats + row).to(tl.int64) * history_width
+    last = tl.load(lengths + row) - 1
+    best = tl.max(tl.load(best_ranks + row * parts + part, part < parts, other=0), 0)
     source, nth = best & ((1 << END_BITS) - 1), tl.arange(0, LANES)
     drafts = tl.load(tokens + source + 1 + nth % (last - source))
     tl.store(inputs + row * (1 + DRAFTS) + 1 + nth, drafts, nth < DRAFTS)
@@ -51,11 +60,17 @@ def draft(
     up to LONGEST_MATCH, and then the latest. Drafts that reach the row's end go round again, so
     with no match they repeat its last token.
     """
-    matches, drafts = torch.empty_like(lengths), inputs.shape[1] - 1
+    rows, width, drafts = len(lengths), history.shape[1], inputs.shape[1] - 1
+    parts = min(lanes_per_row(rows, width, _BLOCK), _MAX_PARTS)
+    best_ranks, matches = lengths.new_empty(rows, parts), torch.empty_like(lengths)
     launch(
-        _draft, (len(lengths),), history, seats, lengths, inputs, matches, history.shape[1],
-        DRAFTS=drafts, LANES=power_of_two(drafts), LONGEST=LONGEST_MATCH, END_BITS=_END_BITS,
-        BLOCK=_BLOCK, num_warps=8,
+        _find_matches, (rows, parts), history, seats, lengths, best_ranks, width,
+        LONGEST=LONGEST_MATCH, END_BITS=_END_BITS, BLOCK=_BLOCK, num_warps=8,
+    )  # fmt: skip
+    launch(
+        _write_drafts, (rows,), history, seats, lengths, best_ranks, inputs, matches, width, parts,
+        DRAFTS=drafts, LANES=power_of_two(drafts), END_BITS=_END_BITS, MAX_PARTS=_MAX_PARTS,
+        num_warps=1,
     )  # fmt: skip
     return matches
 

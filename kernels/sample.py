@@ -60,9 +60,13 @@ def _scan_logits(
     logit, noise = top, tl.zeros((), tl.float32)
     if temperatures is not None:
         temperature = tl.load(temperatures + row)
-        if temperature > 0:
+        cutoff = -INF if cutoffs is None else tl.load(cutoffs + row)
+        # Noise is most of the work, and after a cutoff few blocks have a token left to draw.
+        if (temperature > 0) & (top < cutoff):
+            logit = -INF
+        elif temperature > 0:
             if cutoffs is not None:
-                x = tl.where(x >= tl.load(cutoffs + row), x, -INF)
+                x = tl.where(x >= cutoff, x, -INF)
             noises = gumbel_noise(tl.load(seeds + row), tl.load(positions + row), tokens)
             scores = below_top / tl.maximum(temperature, COLDEST) + noises
             winner = tl.argmax(tl.where(x > -INF, scores, -INF), 0)

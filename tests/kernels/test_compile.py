@@ -8,9 +8,9 @@ import pytest
 KERNELS = {
     "_reserve", "_assign", "_append", "_gather", "_write_csr", "_locate", "_expire",
     "_truncate", "_rollback", "_retire", "_drop_pages", "_share_pages", "_replace_if_shared",
-    "_copy_if_shared", "_scan_logits", "_pick_token", "_find_cutoffs", "_draft", "_accept",
+    "_copy_if_shared", "_scan_logits", "_pick_token", "_scan_groups", "_find_cutoffs", "_accept",
     "_write_work_list", "_write_chunk_csr", "_apply_sinks", "_write_schedule", "_zero_padding",
-    "_penalize", "_checksum",
+    "_penalize", "_checksum", "_find_matches", "_write_drafts",
 }  # fmt: skip
 
 
@@ -35,5 +35,6 @@ def test_kernels_compile_once_without_spills_and_move_128_bits(capability, pytes
     for variant in (variant for name in movers for variant in found[name]):
         assert {"ld128", "st128"} <= set(variant["accesses"])
         assert [access for access in variant["accesses"] if "st" in access] == ["st128"]
-    for variant in *found["_scan_logits"], *found["_find_cutoffs"], *found["_checksum"]:
+    readers = "_scan_logits", "_scan_groups", "_find_cutoffs", "_checksum"
+    for variant in (variant for name in readers for variant in found[name]):
         assert "ld128" in variant["accesses"]

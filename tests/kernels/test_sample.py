@@ -35,6 +35,17 @@ def test_a_released_seed_keeps_its_tokens(temperature, top_p, released, kernels,
     torch.testing.assert_close(logprobs, WAVE[0].log_softmax(0)[tokens])
 
 
+def check_cutoffs(logits, settings, kernels):
+    """Each row has a temperature, a top-k and a top-p, and its cutoff must be that of a sort."""
+    expected = []
+    for x, (heat, k, p) in zip(logits.double().cpu(), settings, strict=True):
+        kept = TopKLogitsWarper(k or len(x))(None, x[None])[0].sort(descending=True).values
+        kept = kept[kept > -torch.inf]
+        expected.append(kept[((kept / heat).softmax(0).cumsum(0) < p).sum() if p < 1 else -1])
+    given = (torch.tensor(each, device=logits.device) for each in zip(*settings, strict=True))
+    assert FIND_CUTOFFS[kernels](logits, *given).tolist() == torch.stack(expected).tolist()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("vocabulary", [5, 9001])
 def test_cutoffs_are_those_that_a_sort_gives(vocabulary, dtype, kernels, device):
@@ -42,16 +53,29 @@ def test_cutoffs_are_those_that_a_sort_gives(vocabulary, dtype, kernels, device)
     torch.manual_seed(0)
     padded = (3 * torch.randn(len(settings), vocabulary + 3)).to(dtype)
     padded[:, 1], padded[:, 2], padded[:, vocabulary:] = -torch.inf, -3e38, torch.nan
-    temperature, top_k, top_p = map(torch.tensor, zip(*settings, strict=True))
-    expected = []
-    for x, (heat, k, p) in zip(padded[:, :vocabulary].double(), settings, strict=True):
-        kept = TopKLogitsWarper(k or vocabulary)(None, x[None])[0].sort(descending=True).values
-        expected.append(
-            kept[((kept / heat).softmax(0).cumsum(0) < p).sum()] if p < 1 else kept[k - 1]
-        )
-    given = (each.to(device) for each in (temperature, top_k, top_p))
-    found = FIND_CUTOFFS[kernels](padded.to(device)[:, :vocabulary], *given)
-    assert found.tolist() == torch.stack(expected).tolist()
+    check_cutoffs(padded.to(device)[:, :vocabulary], settings, kernels)
+
+
+def ramp(size):
+    return -torch.arange(size) / 64
+
+
+ROWS = {
+    "peaked": lambda: 2 * torch.randn(20_000) + 12 * (torch.rand(20_000) < 0.002),
+    "flat": lambda: torch.randn(20_000).bfloat16().float(),
+    "few values": lambda: torch.randint(4, (20_000,)).float(),
+    "one value": lambda: torch.ones(20_000),
+    "the best fill their groups": lambda: ramp(20_000),
+    "one of the best in each group": lambda: ramp(20_032).view(64, -1).T.flatten(),
+    "few allowed": lambda: torch.where(torch.rand(20_000) < 0.001, ramp(20_000) / 50, -torch.inf),
+}
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_a_cutoff_is_exact_whether_or_not_the_best_groups_hold_it(row, kernels, device):
+    settings = [(0.8, 50, 0.9), (1, 128, 1), (1, 129, 0.999), (1, 1500, 0.3), (1, 0, 0.9)]
+    torch.manual_seed(0)
+    check_cutoffs(ROWS[row]().to(device).expand(len(settings), -1), settings, kernels)
 
 
 @pytest.mark.parametrize("mode", SamplingMode)

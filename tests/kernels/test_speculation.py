@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -52,6 +53,13 @@ def test_drafts_are_those_of_a_plain_search(run, device, guards, drafts):
     sizes = (2, 2), (9, 2), (40, 3), (1024, 4), (1025, 30), (1026, 2), (2100, 5)
     texts = [rng.choices(range(vocabulary), k=length) for length, vocabulary in sizes]
     assert drafted(run, device, guards, texts, drafts) == [looked_up(t, drafts) for t in texts]
+
+
+def test_a_program_searches_several_blocks_where_there_are_too_few(run, device, guards):
+    rng = random.Random(0)
+    texts = [rng.choices(range(9), k=length) for length in (5200, 2049, 3000)]
+    with mock.patch("slotwise.kernels.draft._MAX_PARTS", 2):
+        assert drafted(run, device, guards, texts, 3) == [looked_up(text, 3) for text in texts]
 
 
 @pytest.mark.parametrize(("draws", "keeps_history"), [(3, True), (1, True), (1, False)])
