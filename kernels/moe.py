@@ -10,6 +10,7 @@ the sum is in the router's order: so no choice of waves or slots changes a bit.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,14 @@ from torch.nn import functional
 from slotwise.kernels.launch import ceil_div, launch, power_of_two
 from slotwise.kernels.moe_activation import Activate, Activation, activate
 from slotwise.kernels.moe_tiles import sort_into_tiles, tile_of_program
-from slotwise.kernels.unpack import FOUR_BIT, Matrices, expand, finish_sums, load_tile
+from slotwise.kernels.unpack import (
+    Matrices,
+    add_product,
+    expand,
+    finish_sums,
+    in_unpacked_order,
+    strides_of,
+)
 
 Wave = Mapping[int, int]  # expert -> slot
 FEW_PAIRS = 64
@@ -42,12 +50,13 @@ def _project(
     out, inputs, chosen, tiles, slot_of, gate, up, pairs,
     N: tl.constexpr, K: tl.constexpr, NUM_EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
     STRIDES: tl.constexpr, SCHEME: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    GATED: tl.constexpr, ACTIVATION: tl.constexpr, FEW: tl.constexpr,
+    GATED: tl.constexpr, INTERLEAVED: tl.constexpr, ACTIVATION: tl.constexpr, FEW: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """`BLOCK_N` outputs for one tile of pairs. `gate` and `up` are `Matrices.pointers`.
 
     `GATED` says whether there is a gate, because Triton 3.6 cannot compare a tuple that holds None.
+    With `INTERLEAVED`, the gate's weights are read as one matrix whose odd rows are those of `up`.
     """
     PARTS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
@@ -62,55 +71,46 @@ def _project(
         if slot < 0:
             return
 
-    # The weights are the left operand, which tensor cores take from registers. Rows and columns
+    # The weights are the left operand, which tensor cores take from registers. Rows and pairs
     # each come SPLITS times, with another part of K each time, so every warp has its own weights.
-    left, right = tl.arange(0, SPLITS * BLOCK_N), tl.arange(0, SPLITS * BLOCK_M)
-    rows = part * BLOCK_N + left % BLOCK_N
+    ROWS: tl.constexpr = BLOCK_N << INTERLEAVED
+    left, right = tl.arange(0, SPLITS * ROWS), tl.arange(0, SPLITS * BLOCK_M)
+    rows = part * ROWS + left % ROWS
     if N % BLOCK_N:  # only then, as it hides from Triton that a transposed matrix's rows adjoin
-        rows = tl.minimum(rows, N - 1)
+        rows = tl.minimum(rows, (N << INTERLEAVED) - 1)
     pair = pair.to(tl.int64)[None, :]
-    pair_of_column = tl.broadcast_to(pair, SPLITS, BLOCK_M).reshape(1, SPLITS * BLOCK_M)
-    inputs += pair_of_column // PAIRS_PER_INPUT * K
+    pair_of_input = tl.broadcast_to(pair, SPLITS, BLOCK_M).reshape(SPLITS * BLOCK_M, 1)
+    inputs += pair_of_input // PAIRS_PER_INPUT * K
     WHOLE: tl.constexpr = K % (SPLITS * BLOCK_K) == 0
-    ups = tl.zeros((SPLITS * BLOCK_N, SPLITS * BLOCK_M), tl.float32)
+    ups = tl.zeros((SPLITS * ROWS, BLOCK_M), tl.float32)
     gates = ups if GATED else None
     for step in range(0, (K + BLOCK_K - 1) // BLOCK_K, SPLITS):
-        k = (step + right // BLOCK_M)[None, :] * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        x = tl.load(
-            inputs + k, pair_of_column >= 0 if WHOLE else (pair_of_column >= 0) & (k < K), 0
-        )
-        steps = step + left // BLOCK_N
-        weights = load_tile(
-            up, slot, rows, steps, K, STRIDES, SCHEME, SCALE_BLOCK, x.dtype, BLOCK_K, WHOLE
-        )
-        ups = tl.dot(weights, x, ups, input_precision="ieee")
+        k = (step + right // BLOCK_M)[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        x = tl.load(inputs + k, pair_of_input >= 0 if WHOLE else (pair_of_input >= 0) & (k < K), 0)
+        x, steps = in_unpacked_order(x, SCHEME), step + left // ROWS
+        if not INTERLEAVED:
+            ups = add_product(ups, x, up, slot, rows, steps, K, STRIDES, SCHEME, SCALE_BLOCK, WHOLE)
         if GATED:
-            weights = load_tile(
-                gate, slot, rows, steps, K, STRIDES, SCHEME, SCALE_BLOCK, x.dtype, BLOCK_K, WHOLE
+            gates = add_product(
+                gates, x, gate, slot, rows, steps, K, STRIDES, SCHEME, SCALE_BLOCK, WHOLE
             )
-            gates = tl.dot(weights, x, gates, input_precision="ieee")
 
     n = part * BLOCK_N + tl.arange(0, BLOCK_N)
-    ups = finish_sums(_join_splits(ups, SPLITS), up, slot, tl.minimum(n, N - 1), STRIDES)
     if GATED:
-        gates = finish_sums(_join_splits(gates, SPLITS), gate, slot, tl.minimum(n, N - 1), STRIDES)
+        gates = tl.sum(gates.reshape(SPLITS, ROWS, BLOCK_M), 0)
+    if INTERLEAVED:
+        gates, ups = gates.reshape(BLOCK_N, 2, BLOCK_M).permute(0, 2, 1).split()
+    else:
+        ups = tl.sum(ups.reshape(SPLITS, ROWS, BLOCK_M), 0)
+    ups = finish_sums(ups, up, slot, tl.minimum(n, N - 1), STRIDES)
+    if GATED:
+        gates = finish_sums(gates, gate, slot, tl.minimum(n, N - 1), STRIDES)
     if ACTIVATION is not None:
         FUNCTION: tl.constexpr = ACTIVATION[0]  # Triton 3.6 cannot pass a bare string
         ups = activate(
             gates, ups, FUNCTION, ACTIVATION[1], ACTIVATION[2], ACTIVATION[3], ACTIVATION[4]
         )
     tl.store(out + pair * N + n[:, None], ups, (pair >= 0) & (n[:, None] < N))
-
-
-@triton.jit
-def _join_splits(sums, SPLITS: tl.constexpr):
-    """Adds up the blocks on the diagonal, where weights and inputs had the same part of K."""
-    if SPLITS > 1:
-        blocks = sums.reshape(SPLITS, sums.shape[0] // SPLITS, SPLITS, sums.shape[1] // SPLITS)
-        split = tl.arange(0, SPLITS)
-        diagonal = split[:, None, None, None] == split[None, None, :, None]
-        sums = tl.sum(tl.sum(tl.where(diagonal, blocks, 0.0), axis=2), axis=0)
-    return sums
 
 
 @triton.jit(do_not_specialize_on_alignment=["chosen", "weights"])
@@ -139,16 +139,29 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-def choose_tiling(pairs: int, num_experts: int, dtype: torch.dtype, matrices: Matrices) -> Tiling:
-    """By rule and not by timing, because a tiling decides the last bits."""
+def choose_tiling(
+    tokens: int, top_k: int, num_experts: int, dtype: torch.dtype, matrices: Matrices
+) -> Tiling:
+    """By rule and not by timing, because a tiling decides the last bits.
+
+    `BLOCK_M` does not depend on `matrices`, since all projections share the sorted tiles.
+    """
     if dtype == torch.float32:  # no tensor cores
         return Tiling(16, 32, 32, 1, 4, 2)
+    pairs, is_dense = tokens * top_k, matrices.scale is None
     depth = min(64, 128 // matrices.weight.itemsize)  # every stage must fit in 99 KiB
     if pairs <= FEW_PAIRS:  # thin tiles, so that one token's experts reach every multiprocessor
-        return Tiling(4, 16, depth, 4, 4, 4 if matrices.scale is None else 6)
+        splits = 2 if matrices.shape[1] >= 1024 else 1
+        return Tiling(1 if tokens == 1 else 8, 32 // splits, 2 * depth, splits, 2, 4)
     # Twice an expert's fair share, since its second tile would read its weights again.
     size = min(max(power_of_two(ceil_div(2 * pairs, num_experts)), 16), 64)
-    return Tiling(size, 64, 128 if matrices.scheme in FOUR_BIT and size < 64 else depth, 1, 4, 4)
+    return Tiling(size, 64, depth if is_dense or size == 64 else 128, 1, 4, 4)
+
+
+def _are_interleaved(gate: Matrices, up: Matrices) -> bool:
+    """Whether each weight of `up` lies right after the gate's, as in gpt-oss."""
+    adjoins = up.weight.data_ptr() == gate.weight.data_ptr() + gate.weight.itemsize
+    return adjoins and gate.scale is None and gate.weight.stride(1) == 2
 
 
 def _check_shapes(states: torch.Tensor, chosen: torch.Tensor, experts: Experts) -> None:
@@ -175,10 +188,13 @@ class LayerPass:
         self._states, self._chosen = states.contiguous(), chosen.contiguous()
         self._num_experts, self._experts, self._activation = num_experts, experts, activation
         pairs = chosen.numel()
-        self._tiling = choose_tiling(pairs, num_experts, states.dtype, experts.up)
+        self._tiling_of = partial(
+            choose_tiling, len(chosen), chosen.shape[1], num_experts, states.dtype
+        )
         self._tiles = None
         if pairs > FEW_PAIRS:
-            self._tiles = sort_into_tiles(self._chosen.view(-1), num_experts, self._tiling.BLOCK_M)
+            size = self._tiling_of(experts.up).BLOCK_M
+            self._tiles = sort_into_tiles(self._chosen.view(-1), num_experts, size)
         self._rows = states.new_empty(pairs, experts.down.shape[0])
 
     def run(self, wave: Wave | None = None) -> None:
@@ -220,19 +236,24 @@ class LayerPass:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`inputs` has a row for each token, or for each pair."""
-        pairs, (n, k) = len(self._rows), matrices.shape
-        if gate and gate.strides() != matrices.strides():
+        pairs, (n, k), tiling = len(self._rows), matrices.shape, self._tiling_of(matrices)
+        up, gates = matrices.pointers(), gate and gate.pointers()
+        strides = strides_of(up)
+        if gates and strides_of(gates) != strides:
             raise ValueError("gate and up must have the same fields and strides")
+        if interleaved := gate is not None and _are_interleaved(gate, matrices):
+            (slot_stride, _, column_stride), *others = strides
+            strides = (slot_stride, 1, column_stride), *others
         out = self._rows.new_empty(pairs, n) if out is None else out
         tiles = pairs if self._tiles is None else len(self._tiles)
         launch(
-            _project, (tiles * ceil_div(n, self._tiling.BLOCK_N),),
+            _project, (tiles * ceil_div(n, tiling.BLOCK_N),),
             out, inputs, self._chosen, self._tiles, slot_of,
-            gate and gate.pointers(), matrices.pointers(), pairs,
+            gates, up, pairs,
             N=n, K=k, NUM_EXPERTS=self._num_experts, PAIRS_PER_INPUT=pairs // len(inputs),
-            STRIDES=matrices.strides(), SCHEME=matrices.scheme, SCALE_BLOCK=matrices.block,
-            GATED=gate is not None, ACTIVATION=activation and activation.constants(), FEW=FEW_PAIRS,
-            **self._tiling._asdict(),
+            STRIDES=strides, SCHEME=matrices.scheme, SCALE_BLOCK=matrices.block,
+            GATED=gate is not None, INTERLEAVED=interleaved, FEW=FEW_PAIRS,
+            ACTIVATION=activation and activation.constants(), **tiling._asdict(),
         )  # fmt: skip
         return out
 

@@ -59,8 +59,11 @@ def tile_of_program(tiles, chosen, pairs, tile, SIZE: tl.constexpr, FEW: tl.cons
     """A tile's first pair, which is -1 if it is empty, and all its pairs.
 
     Up to `FEW` pairs need no sort: `tiles` is None, and each tile is numbered by its first pair.
+    Tiles of one pair need no search either.
     """
-    if tiles is None:
+    if SIZE == 1:
+        first, members = tile, tl.full((1,), tile, tl.int32)
+    elif tiles is None:
         pair = tl.arange(0, FEW)
         ids = tl.load(chosen + pair, pair < pairs, other=-1)
         mine = ((ids == tl.load(chosen + tile)) & (pair < pairs)).to(tl.int32)

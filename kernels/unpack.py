@@ -47,17 +47,27 @@ class Matrices(NamedTuple):
         return Matrices(*parts)
 
     def pointers(self) -> tuple[torch.Tensor | None, ...]:
-        """For a kernel: weight, scale, zero, global scale and bias. FP8 goes as bytes."""
-        return tuple(
+        """For a kernel: weight, scale, zero, global scale and bias.
+
+        FP8 goes as bytes, and quantised weights as 32-bit words if their rows are made of them.
+        """
+        weight, *others = (
             part.view(torch.uint8) if part is not None and part.itemsize == 1 else part
-            for part in self._tensors()
+            for part in (self.weight, self.scale, self.zero, self.global_scale, self.bias)
         )
+        if self.scale is not None and _has_whole_words(weight):
+            weight = weight.view(torch.uint32)
+        return weight, *others
 
-    def strides(self) -> tuple[tuple[int, ...], ...]:
-        return tuple((0,) if part is None else part.stride() for part in self._tensors())
 
-    def _tensors(self) -> tuple[torch.Tensor | None, ...]:
-        return self.weight, self.scale, self.zero, self.global_scale, self.bias
+def _has_whole_words(codes: torch.Tensor) -> bool:
+    *strides, last = codes.stride()
+    sizes = codes.data_ptr(), codes.storage_offset(), codes.shape[-1], *strides
+    return last == 1 and not any(size % 4 for size in sizes)
+
+
+def strides_of(pointers: tuple[torch.Tensor | None, ...]) -> tuple[tuple[int, ...], ...]:
+    return tuple((0,) if part is None else part.stride() for part in pointers)
 
 
 def expand(matrices: Matrices) -> torch.Tensor:
@@ -125,37 +135,79 @@ def _e8m0_torch(codes: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
-def load_tile(
-    pointers, slot, rows, steps,
+def add_product(
+    sums, x, pointers, slot, rows, steps,
     K: tl.constexpr, STRIDES: tl.constexpr, SCHEME: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    DTYPE: tl.constexpr, BLOCK_K: tl.constexpr, ALL_INSIDE: tl.constexpr,
+    ALL_INSIDE: tl.constexpr,
 ):  # fmt: skip
-    """For each of `rows`, `BLOCK_K` columns from its `step * BLOCK_K`. Those past `K` are finite.
+    """Adds the product of a tile of weights and `x`, which has been through `in_unpacked_order`.
 
-    `pointers` and `STRIDES` are a `Matrices`' own. `slot` is 64 bits wide, and a matrix is not.
-    The global scale is left to `finish_sums`.
+    Each of `rows` gives as many columns as `x` has, from its own one of `steps`. Those past `K` are
+    finite. `pointers` and `STRIDES` are a `Matrices`' own. `slot` is 64 bits wide, and a matrix is
+    not. The global scale is left to `finish_sums`.
     """
-    PER_BYTE: tl.constexpr = 1 if SCHEME == "dense" or SCHEME == "fp8" else 2
+    ROWS: tl.constexpr = rows.shape[0]
+    BLOCK_K: tl.constexpr = x.shape[1]
     rows, steps = rows[:, None], steps[:, None]
-    columns = steps * (BLOCK_K // PER_BYTE) + tl.arange(0, BLOCK_K // PER_BYTE)[None, :]
-    tile = _load(pointers, 0, slot, rows, columns, columns < K // PER_BYTE, STRIDES, ALL_INSIDE)
-    if SCHEME != "dense":
+    if SCHEME == "dense":
+        columns = steps * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        tile = _load(pointers, 0, slot, rows, columns, columns < K, STRIDES, ALL_INSIDE)
+        sums = _dot(tile.to(x.dtype), x, sums)
+    else:
+        PER_BYTE: tl.constexpr = 1 if SCHEME == "fp8" else 2
+        words = _load_words(
+            pointers, slot, rows, steps, K // PER_BYTE, BLOCK_K // PER_BYTE, STRIDES, ALL_INSIDE
+        )
         # A run is the largest power of two of columns that always share a scale.
         RUN: tl.constexpr = min(SCALE_BLOCK[1] & -SCALE_BLOCK[1], BLOCK_K)
         runs = steps * (BLOCK_K // RUN) + tl.arange(0, BLOCK_K // RUN)[None, :]
         i, j, inside = rows // SCALE_BLOCK[0], runs // (SCALE_BLOCK[1] // RUN), runs * RUN < K
         scales = _scales(_load(pointers, 1, slot, i, j, inside, STRIDES, ALL_INSIDE), SCHEME)
         # Where bfloat16 holds both factors exactly, one instruction multiplies two weights.
-        if tl.bfloat16 == DTYPE and (
+        IS_EXACT: tl.constexpr = tl.bfloat16 == x.dtype and (
             SCHEME == "nvfp4" or SCHEME == "mxfp4" or pointers[1].dtype.element_ty == tl.bfloat16
-        ):
-            scales = scales.to(tl.bfloat16)
-        codes = _codes(tile, SCHEME, scales.dtype).reshape(rows.shape[0], BLOCK_K // RUN, RUN)
+        )
+        DTYPE: tl.constexpr = x.dtype if IS_EXACT or RUN == BLOCK_K else tl.float32
+        codes = _codes(words, SCHEME, DTYPE).reshape(ROWS, BLOCK_K // RUN, RUN)
         if pointers[2] is not None:
             zeros = _load(pointers, 2, slot, i, j, inside, STRIDES, ALL_INSIDE)
-            codes += (8 - zeros.to(tl.float32)).to(codes.dtype)[:, :, None]
-        tile = (codes * scales[:, :, None]).reshape(rows.shape[0], BLOCK_K)
-    return tile.to(DTYPE)
+            codes += (8 - zeros.to(tl.float32)).to(DTYPE)[:, :, None]
+        if RUN == BLOCK_K:  # There are fewer sums than weights, and scaling them rounds less.
+            tile = in_unpacked_order(codes.reshape(ROWS, BLOCK_K), SCHEME)
+            sums += _dot(tile, x, tl.zeros_like(sums)) * scales
+        else:
+            tile = (codes * scales.to(DTYPE)[:, :, None]).reshape(ROWS, BLOCK_K).to(x.dtype)
+            sums = _dot(in_unpacked_order(tile, SCHEME), x, sums)
+    return sums
+
+
+@triton.jit
+def _dot(weights, x, sums):
+    """If `x` holds its inputs once for each split of K, each split has a product of its own."""
+    SPLITS: tl.constexpr = x.shape[0] // sums.shape[1]
+    if SPLITS == 1:
+        sums = tl.dot(weights, x.T, sums, input_precision="ieee")
+    else:
+        weights = weights.reshape(SPLITS, weights.shape[0] // SPLITS, weights.shape[1])
+        x = x.reshape(SPLITS, sums.shape[1], x.shape[1]).permute(0, 2, 1)
+        split = sums.reshape(SPLITS, weights.shape[1], sums.shape[1])
+        sums = tl.dot(weights, x, split, input_precision="ieee").reshape(sums.shape)
+    return sums
+
+
+@triton.jit
+def in_unpacked_order(tile, SCHEME: tl.constexpr):
+    """Reorders the columns so that no code moves once it is unpacked. A product stays the same.
+
+    Tensor cores take two adjacent columns from one register, which `_codes` fills from the two
+    halves of a word. How many columns in a row Triton gives a thread varies, so a word's pairs go
+    far apart, where they all reach the thread that loaded it.
+    """
+    if SCHEME != "dense":
+        PAIRS: tl.constexpr = 2 if SCHEME == "fp8" else 4
+        halves = tile.reshape(tile.shape[0], tile.shape[1] // PAIRS, PAIRS)
+        tile = halves.permute(0, 2, 1).reshape(tile.shape)
+    return tile
 
 
 @triton.jit
@@ -187,24 +239,57 @@ def _load(
 
 
 @triton.jit
-def _codes(stored, SCHEME: tl.constexpr, DTYPE: tl.constexpr):
-    if SCHEME == "fp8":
-        codes = _e4m3_over_256(stored).to(DTYPE)
+def _load_words(
+    pointers, slot, rows, steps,
+    ROW_BYTES: tl.constexpr, BLOCK_BYTES: tl.constexpr, STRIDES: tl.constexpr,
+    ALL_INSIDE: tl.constexpr,
+):  # fmt: skip
+    first = steps * (BLOCK_BYTES // 4) + tl.arange(0, BLOCK_BYTES // 4)[None, :]
+    if pointers[0].dtype.element_ty == tl.uint8:
+        words = tl.zeros(first.shape, tl.uint32)
+        for byte in tl.static_range(4):
+            columns = 4 * first + byte
+            part = _load(pointers, 0, slot, rows, columns, columns < ROW_BYTES, STRIDES, ALL_INSIDE)
+            words |= part.to(tl.uint32) << 8 * byte
     else:
-        # A byte's nibbles go to the two halves of a word, so each instruction serves both.
-        words = stored.to(tl.uint32) * 0x1001 & 0x000F000F
-        # Where a float's last bit is worth 1, an integer can be written into its last bits.
-        if SCHEME == "int4" and tl.bfloat16 == DTYPE:
-            codes = _halves(words | 0x43004300, tl.bfloat16) - 136.0
-        elif SCHEME == "int4":
-            codes = _halves(words | 0x64006400, tl.float16) - 1032.0
-        # One copy of an E2M1 nibble gives the sign, and another the exponent and mantissa.
-        elif tl.bfloat16 == DTYPE:
-            codes = _halves(words * 0x1040 & 0x81C081C0, tl.bfloat16) * 2.0**126
+        words = _load(pointers, 0, slot, rows, first, first < ROW_BYTES // 4, STRIDES, ALL_INSIDE)
+    return words
+
+
+@triton.jit
+def _codes(words, SCHEME: tl.constexpr, DTYPE: tl.constexpr):
+    """`[rows, words, half of a word, code in that half]`, which is the order of the columns."""
+    codes = tl.join(_pair(words, 0, SCHEME, DTYPE), _pair(words, 1, SCHEME, DTYPE))
+    if SCHEME != "fp8":
+        later = tl.join(_pair(words, 2, SCHEME, DTYPE), _pair(words, 3, SCHEME, DTYPE))
+        codes = tl.join(codes, later).permute(0, 1, 3, 2)
+    return codes
+
+
+@triton.jit
+def _pair(words, NTH: tl.constexpr, SCHEME: tl.constexpr, DTYPE: tl.constexpr):
+    """The `NTH` code in each half of a word, so that each instruction serves two weights."""
+    if SCHEME == "fp8":
+        codes = words << 8 * (1 - NTH)
+        if tl.bfloat16 == DTYPE:
+            pair = _halves((codes & 0x80008000) | (codes >> 4 & 0x07F007F0), DTYPE) * 2.0**120
         else:
-            codes = _halves((words << 12 & 0x80008000) | (words << 9 & 0x0E000E00), tl.float16)
-            codes *= 2.0**14
-    return codes.to(DTYPE)
+            pair = _halves((codes & 0x80008000) | (codes >> 1 & 0x3F803F80), tl.float16) * 2.0**8
+    elif SCHEME == "int4":
+        # Where a float's last bit is worth 1, an integer can be written into its last bits.
+        codes = (words >> 4 * NTH) & 0x000F000F
+        if tl.bfloat16 == DTYPE:
+            pair = _halves(codes | 0x43004300, DTYPE) - 136.0
+        else:
+            pair = _halves(codes | 0x64006400, tl.float16) - 1032.0
+    elif tl.bfloat16 == DTYPE:
+        # One copy of an E2M1 nibble gives the sign, and another the exponent and mantissa.
+        codes = (words >> 8 * (NTH // 2)) & (0x000F000F << 4 * (NTH % 2))
+        pair = _halves(codes * (0x1040 >> 4 * (NTH % 2)) & 0x81C081C0, DTYPE) * 2.0**126
+    else:
+        codes = words << 4 * (3 - NTH)
+        pair = _halves((codes & 0x80008000) | (codes >> 3 & 0x0E000E00), tl.float16) * 2.0**14
+    return pair.to(DTYPE)
 
 
 @triton.jit
@@ -214,9 +299,7 @@ def _halves(words, DTYPE: tl.constexpr):
 
 @triton.jit
 def _scales(stored, SCHEME: tl.constexpr):
-    if SCHEME == "fp8":
-        scales = stored.to(tl.float32) * 256
-    elif SCHEME == "nvfp4":
+    if SCHEME == "nvfp4":
         scales = _e4m3_over_256(stored).to(tl.float32) * 256
     elif SCHEME == "mxfp4":
         scales = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)

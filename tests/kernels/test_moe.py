@@ -77,6 +77,35 @@ def test_each_scheme(layer_pass, scheme, tokens, device):
     check(layer_pass, *routed(tokens, HALF, device), experts)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "tokens", "hidden", "inter"),
+    [("dense", 1, 1024, 8), ("fp8", FEW, 1158, 6), ("int4", 1, 1166, 14), ("mxfp4", FEW, 1184, 32)],
+)
+def test_long_rows_are_split_among_warps_and_need_not_end_on_a_word(
+    layer_pass, scheme, tokens, hidden, inter, device
+):
+    experts = random_experts(scheme, HALF, device, hidden=hidden, inter=inter)
+    check(layer_pass, *routed(tokens, HALF, device, hidden=hidden), experts)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("dtype", dict.fromkeys([HALF, torch.float16]), ids=str)
+@pytest.mark.parametrize("scheme", ["fp8", "int4", "nvfp4", "mxfp4"])
+def test_every_code_is_unpacked_exactly_in_every_byte_of_a_word(scheme, dtype, device):
+    codes = torch.arange(256, dtype=torch.uint8, device=device)
+    codes = codes.where(codes % 128 != 127, 0) if scheme == "fp8" else codes
+    codes = torch.stack([codes.roll(shift) for shift in range(4)]).view(1, 64, 16)
+    size = 16 if scheme == "fp8" else 32
+    up = random_matrices(scheme, 1, 64, size, dtype, device=device)._replace(global_scale=None)
+    scale = torch.full_like(up.scale, 127 if scheme == "mxfp4" else 1)
+    up = up._replace(weight=codes.view(up.weight.dtype), scale=scale)
+    down = random_matrices(scheme, 1, size, 64, dtype, device=device)
+    states, found = torch.eye(size, dtype=dtype, device=device), []
+    chosen = torch.zeros(size, 1, dtype=torch.int64, device=device)
+    LayerPass(states, chosen, 1, Experts(None, up, down), lambda _, x: found.append(x) or x).run()
+    assert torch.equal(found[0].float().T, expand(up)[0])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", dict.fromkeys([HALF, torch.float16, torch.float32]), ids=str)
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -107,12 +136,24 @@ def test_each_activation_with_biases(layer_pass, gated, activation, device):
     check(layer_pass, *routed(1, torch.float32, device, hidden=24), experts, activation)
 
 
-def test_transposed_and_interleaved_matrices_are_only_strides(layer_pass, device):
-    gate_up = (torch.randn(EXPERTS, 32, 32, device=device) / 6).to(HALF).mT
-    bias = torch.randn(EXPERTS, 32, device=device).to(HALF)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inter", "activation"),
+    [
+        (1, 1040, 24, GPT_OSS),
+        (FEW, 32, 32, GPT_OSS),
+        (MANY, 32, 72, GPT_OSS),
+        (FEW, 32, 16, lambda gate, up: gate.tanh() * up),
+    ],
+)
+def test_transposed_and_interleaved_matrices_are_only_strides(
+    layer_pass, tokens, hidden, inter, activation, device
+):
+    gate_up = (torch.randn(EXPERTS, hidden, 2 * inter, device=device) / hidden**0.5).to(HALF).mT
+    bias = torch.randn(EXPERTS, 2 * inter, device=device).to(HALF)
     gate, up = (Matrices(gate_up[:, i::2], bias=bias[:, i::2]) for i in (0, 1))
-    down = Matrices((torch.randn(EXPERTS, 16, 32, device=device) / 4).to(HALF).mT)
-    check(layer_pass, *routed(FEW, HALF, device, hidden=32), Experts(gate, up, down), GPT_OSS)
+    down = Matrices((torch.randn(EXPERTS, inter, hidden, device=device) / 4).to(HALF).mT)
+    experts = Experts(gate, up, down)
+    check(layer_pass, *routed(tokens, HALF, device, hidden=hidden), experts, activation)
 
 
 @pytest.mark.parametrize("tokens", [6, MANY])

@@ -9,13 +9,19 @@ import pytest
 CAPABILITIES = ["80", "90", "100"]
 QUICK = [("80", "fp8"), ("90", "dense"), ("100", "nvfp4")]
 SCHEMES = ["dense", "fp8", "int4", "nvfp4", "mxfp4"]
-EVERY_TILING = [(1, 8), (9, 32, 100), (256,), (2048,)]  # batches, grouped by the tiling they share
+EVERY_TILING = [
+    (1,),
+    (2, 8),
+    (9, 32, 100),
+    (256,),
+    (2048,),
+]  # batches, grouped by the tiling they share
 
 
 @pytest.mark.parametrize(
     ("capability", "scheme", "tilings"),
     [
-        *((*case, [(1, 3, 8)]) for case in QUICK),
+        *((*case, [(1,), (2, 3, 8)]) for case in QUICK),
         *(
             pytest.param(capability, scheme, EVERY_TILING, marks=pytest.mark.slow)
             for capability in CAPABILITIES
