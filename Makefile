@@ -57,8 +57,7 @@ test-engines-ci: $(ENGINES:%=ci-engine-%)
 
 test-engine-%: .venv-%/installed
 	$(IN_ENGINE) tests/engines/$* tests/engines/test_entry_points.py
-	$(IN_ENGINE) --emulated tests/engines/test_replayed_step.py
-	$(IN_ENGINE) --emulated -s bench/engines/test_host_traffic.py
+	$(IN_ENGINE) --emulated tests/engines/test_replayed_step.py tests/engines/test_host_traffic.py
 
 ci-engine-%: .venv-%/installed
 	$(IN_ENGINE) tests/engines/test_entry_points.py

@@ -1,4 +1,4 @@
-"""How every figure is made: sides run in turn, their results are checked, and every run is kept.
+"""End-to-end figures: sides run in turn, their results are checked, and every run is kept.
 
 It imports only the standard library, since it also runs in the Soft-RoCE guest.
 """
@@ -52,11 +52,11 @@ class Figure:
     def summary(self) -> str:
         """The median, with the range if the runs differ, then each side's own median."""
         median, values = statistics.median, self.values
-        text = _number(median(values)) + ("x" if self.peer else "")
+        text = rounded(median(values)) + ("x" if self.peer else "")
         if min(values) < max(values):
-            text += f" ({_number(min(values))} to {_number(max(values))})"
+            text += f" ({rounded(min(values))} to {rounded(max(values))})"
         if self.peer:
-            text += f": {_number(median(self.runs))} vs {_number(median(self.peer_runs))}"
+            text += f": {rounded(median(self.runs))} vs {rounded(median(self.peer_runs))}"
         return f"{text} {self.unit}"
 
     @property
@@ -128,5 +128,10 @@ def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def _number(value: float) -> str:
+def rounded(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def markdown_table(heading: tuple, rows: list[tuple]) -> str:
+    lines = heading, ("---",) * len(heading), *rows
+    return "".join(f"|{'|'.join(map(str, line))}|\n" for line in lines)

@@ -1,5 +1,6 @@
 """The `report` fixture, which files each figure in bench/results/ with the machine that gave it."""
 
+import functools
 import os
 import platform
 from importlib import metadata
@@ -31,6 +32,7 @@ __all__ = [
 PACKAGES = ("torch", "triton", "flashinfer-python", "transformers")
 
 
+@functools.cache
 def hardware():
     if HAS_GPU:
         import torch

@@ -3,7 +3,10 @@
 import inspect
 import itertools
 import json
+from collections import defaultdict
 
+from bench.compare import markdown_table
+from bench.kernels import ratios
 from bench.result_files import RESULTS, ROOT, current_figures, current_invocations
 
 PAGE = ROOT / "docs" / "benchmarks.md"
@@ -13,14 +16,14 @@ PLOTTED, PLOT = "bench/moe/test_cache_sizes.py", "moe-cache-size.svg"
 
 def table(figures):
     """Figures of one work and peer share a row, and a work is named on the first of its rows."""
-    rows, named = [("Work", "Against", "Figure", "Runs", "Target"), ("---",) * 5], None
+    rows, named = [], None
     for (work, peer), group in itertools.groupby(figures, lambda each: (each.work, each.peer)):
         group = list(group)
         summaries = "; ".join(figure.summary for figure in group)
         targets = "; ".join(figure.target for figure in group if figure.target)
         rows.append(("" if work == named else work, peer, summaries, len(group[0].runs), targets))
         named = work
-    return "".join(f"|{'|'.join(map(str, row))}|\n" for row in rows)
+    return markdown_table(("Work", "Against", "Figure", "Runs", "Target"), rows)
 
 
 def on_one_machine(result):
@@ -48,8 +51,22 @@ def results():
     return [result for result in files if "invocations" in result]
 
 
+def kernel_tables():
+    """For each card, the latest run of each group that pytest-benchmark saved."""
+    saved = (json.loads(path.read_text()) for path in RESULTS.glob("kernels/*/*.json"))
+    by_card = defaultdict(list)
+    for run in sorted(saved, key=lambda run: run["datetime"]):
+        by_card[run["machine_info"]["card"]].append(run)
+    for card, runs in sorted(by_card.items()):
+        versions = runs[-1]["machine_info"]["versions"]
+        names = "; ".join(f"{name} {version}" for name, version in versions.items())
+        yield f"### `bench/kernels` on {card}\n"
+        yield f"{names}; {runs[-1]['datetime'][:10]}. Saved runs: {len(runs)}.\n"
+        yield ratios.table([case for run in runs for case in run["benchmarks"]])
+
+
 def page():
-    parts = [PAGE.read_text().partition(MARK)[0] + MARK]
+    parts = [PAGE.read_text().partition(MARK)[0] + MARK, *kernel_tables()]
     for shared_heading, machines in itertools.groupby(results(), heading):
         parts += [shared_heading, *map(on_one_machine, machines)]
     return "\n".join(parts)

@@ -45,20 +45,11 @@ SECONDS, REHEARSAL_SECONDS = 560, 7200
 HEADLINE = "bench/serving/test_decode.py"
 AGAINST_STOCK = "tests/serving/test_flashinfer.py"
 SANITIZED = "tests/bench/test_eager_steps.py"
+KERNELS = "bench/kernels"
 BENCHMARKS = (
     "bench/serving/test_speculative_decode.py",
-    "bench/kvcache/test_ragged.py",
-    "bench/kvcache/test_plan.py",
     "bench/serving/test_single_decode.py",
-    "bench/kvcache/test_verify.py",
-    "bench/kvcache/test_attention.py",
-    "bench/kvcache/test_latent.py",
-    "bench/kvcache/test_bookkeeping.py",
-    "bench/kvcache/test_append.py",
-    "bench/kvcache/test_memory.py",
-    "bench/moe/test_kernel.py",
     "bench/moe/test_gpu.py",
-    "bench/kvcache/test_prefill.py",
 )
 
 DESCRIBE_MACHINE = """
@@ -113,7 +104,7 @@ class Run:
     def __init__(self, seconds, results, rehearse=False):
         shutil.rmtree(WORK / "logs", ignore_errors=True)
         (WORK / "logs").mkdir(parents=True)
-        self.stages, self._seconds = [], seconds
+        self.stages, self.results, self._seconds = [], results, seconds
         self.options = ["--emulated"] if rehearse else []  # for every pytest, and for the build
         self.environment = environment(results, rehearse)
         self._deadline = time.monotonic() + seconds - GRACE_SECONDS
@@ -243,10 +234,14 @@ def run_stages(run, paths):
     def chosen(file):
         return any(map((ROOT / file).is_relative_to, paths))
 
-    build = [sys.executable, "-m", "bench.kvcache.build_modules", *run.options]
+    build = [sys.executable, "-m", "bench.build_modules", *run.options]
     run.stage("build FlashInfer", build, run.share(0.35))
     if chosen(HEADLINE):
         run.pytest(HEADLINE, ["-s", HEADLINE], run.share(0.25))
+    if chosen(KERNELS) or any(path.is_relative_to(ROOT / KERNELS) for path in paths):
+        files = [path for path in paths if path.is_relative_to(ROOT / KERNELS)] or [KERNELS]
+        saving = f"--benchmark-storage={run.results / 'kernels'}", "--benchmark-save=gpu-check"
+        run.pytest(KERNELS, [*files, *saving], run.share(0.3))
     if chosen(AGAINST_STOCK):
         run.pytest("a random model against stock", [AGAINST_STOCK], run.share(0.12))
     if tests := [path for path in paths if path.is_relative_to(ROOT / "tests")]:

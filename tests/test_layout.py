@@ -15,6 +15,7 @@ LAYERS = {
     "kvcache": [
         "errors", "checks", "transfer", "capture", "sizes", "metadata", "attention", "flashinfer",
         "pages", "groups", "pool", "step", "cache", "copying", "prefix_tree", "prefix", "graph",
+        "testing",
     ],
     "rdma": ["errors", "formats", "transport", "server", "client", "expert_cache"],
     "serving": ["errors", "models", "drop_in", "patches", "engine", "streaming", "plugins", "cli"],

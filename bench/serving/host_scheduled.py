@@ -4,8 +4,7 @@ import torch
 from transformers import AttentionInterface
 
 from bench.compare import timed
-from bench.kvcache.rows import KV_HEADS, PAGE_SIZE
-from bench.kvcache.timing import recorded
+from bench.peers import PAGE_SIZE, recorded
 from slotwise.kernels.append import append
 from slotwise.serving.models.trial import cache_argument
 
@@ -19,7 +18,7 @@ class HostScheduledDecoder:
     def __init__(self, scheduler, model, steps):
         config, device = model.config, model.device
         self._scheduler, self._model, self._steps = scheduler, model, steps
-        pages = self._scheduler.num_pages, PAGE_SIZE, KV_HEADS, config.head_dim
+        pages = self._scheduler.num_pages, PAGE_SIZE, config.num_key_value_heads, config.head_dim
         pools = torch.zeros(config.num_hidden_layers, 2, *pages, dtype=model.dtype, device=device)
         self._pools = [tuple(layer) for layer in pools]
         self._tokens = torch.zeros(len(scheduler.page_table), dtype=torch.int64, device=device)

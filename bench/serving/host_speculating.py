@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from bench.kvcache.peers import FastPlanned, StepInputs, pinned
-from bench.kvcache.rows import PAGE_SIZE
+from bench.peers import PAGE_SIZE, FastPlanned, StepInputs, pinned
 from bench.serving.host_scheduled import HostScheduledDecoder
+from bench.serving.llama import HEADS
 from slotwise.kernels.accept import NO_TOKEN, Texts, accept
 from slotwise.kernels.draft import draft
 from slotwise.kernels.launch import ceil_div
@@ -18,7 +18,7 @@ class VerifyScheduler:
     is enough.
     """
 
-    def __init__(self, flashinfer, rows, longest, draws, head_dim, device):
+    def __init__(self, rows, longest, draws, device):
         width = ceil_div(longest + draws, PAGE_SIZE)
         self.num_pages = rows * width
         pages = np.random.default_rng(0).permutation(self.num_pages).astype(np.int32)
@@ -33,7 +33,7 @@ class VerifyScheduler:
         self.inputs = inputs = StepInputs(*self._buffer.split(sizes))
         self._upload(np.full(rows, longest))
         csr = inputs.indptr, inputs.indices, inputs.last_page_len
-        self._planned = FastPlanned(flashinfer, csr, head_dim, q_len_per_req=draws)
+        self._planned = FastPlanned(csr, HEADS, q_len_per_req=draws)
         self.attend = self._planned.attend
 
     def step(self, cached):
@@ -57,7 +57,7 @@ class VerifyScheduler:
 class HostSpeculatingDecoder(HostScheduledDecoder):
     """It drafts and accepts on the device with our kernels, so only the scheduling differs."""
 
-    def __init__(self, flashinfer, model, batch, prompt_length, steps, drafts):
+    def __init__(self, model, batch, prompt_length, steps, drafts):
         def filled(value, *shape):
             return torch.full((batch, *shape), value, dtype=torch.int32, device=model.device)
 
@@ -66,8 +66,7 @@ class HostSpeculatingDecoder(HostScheduledDecoder):
         columns = filled(2), filled(final), filled(NO_TOKEN, 1), seats, filled(0, final)
         self._texts = Texts(filled(0, 1 + drafts).long(), *columns)
         self._lengths = pinned(batch)
-        sizes = batch, final, 1 + drafts, model.config.head_dim
-        super().__init__(VerifyScheduler(flashinfer, *sizes, model.device), model, steps)
+        super().__init__(VerifyScheduler(batch, final, 1 + drafts, model.device), model, steps)
 
     def _start(self, prompts, first_tokens):
         texts, length = self._texts, prompts.shape[1] + 1

@@ -16,12 +16,11 @@ import pytest
 
 from bench.compare import OURS, compare, timed
 from bench.judge import are_greedy
-from bench.kvcache.peers import HostScheduler, has_xqa
-from bench.kvcache.rows import PAGE_SIZE
+from bench.peers import PAGE_SIZE, HostScheduler, has_xqa
 from bench.rehearsal import sized
 from bench.serving import workloads
 from bench.serving.host_scheduled import HostScheduledDecoder
-from bench.serving.llama import random_llama
+from bench.serving.llama import HEADS, random_llama
 from tests.serving.tiny import random_prompts
 
 pytestmark = pytest.mark.filterwarnings("error:decoding eagerly")
@@ -45,7 +44,7 @@ def by_difference(serve, prompts):
     return long - short, outputs
 
 
-def decoder(peer, flashinfer, model, batch, stack):
+def decoder(peer, model, batch, stack):
     """A function from prompts to the seconds that `STEPS` steps take, and the new tokens."""
     if peer == GENERATE:
         return partial(by_difference, partial(workloads.with_generate, model))
@@ -58,8 +57,7 @@ def decoder(peer, flashinfer, model, batch, stack):
     if peer == XQA and not has_xqa():
         pytest.skip("XQA needs compute capability 9, 10 or 12")
     backend = "xqa" if peer == XQA else "fa2"
-    sizes = batch, PROMPT_LENGTH, STEPS, model.config.head_dim
-    scheduler = HostScheduler(flashinfer, backend, *sizes, model.device)
+    scheduler = HostScheduler(backend, batch, PROMPT_LENGTH, STEPS, HEADS, model.device)
     return HostScheduledDecoder(scheduler, model, STEPS).timed_decode
 
 
@@ -81,7 +79,7 @@ def test_decode_rate(flashinfer, model, report, peer, batch):
     ours = partial(workloads.timed_decode, engine, steps=STEPS)
     ours(random_prompts(*[PROMPT_LENGTH] * batch))  # captures, before a peer has threads running
     with ExitStack() as stack:
-        decoders = {OURS: ours, peer: decoder(peer, flashinfer, model, batch, stack)}
+        decoders = {OURS: ours, peer: decoder(peer, model, batch, stack)}
         sides = {name: partial(side, each, itertools.count(1)) for name, each in decoders.items()}
         measured = compare(sides, check=check, runs=sized(7 if peer in (FA2, XQA) else 3, 1))
     work = f"Decode, batch {batch}"

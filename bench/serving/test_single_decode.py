@@ -12,7 +12,7 @@ from triton.testing import get_dram_gbps
 
 from bench.compare import OURS, compare
 from bench.judge import are_greedy
-from bench.kvcache.rows import PAGE_SIZE
+from bench.peers import PAGE_SIZE
 from bench.rehearsal import sized
 from bench.serving import workloads
 from bench.serving.llama import random_llama

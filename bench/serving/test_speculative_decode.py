@@ -17,7 +17,7 @@ import torch
 
 from bench.compare import OURS, compare
 from bench.judge import are_greedy
-from bench.kvcache.rows import PAGE_SIZE
+from bench.peers import PAGE_SIZE
 from bench.rehearsal import sized
 from bench.serving import workloads
 from bench.serving.host_speculating import HostSpeculatingDecoder
@@ -73,7 +73,7 @@ def test_speculative_decode_rate(flashinfer, model, report, batch):
 
     sizes = batch, PROMPT_LENGTH, STEPS + DRAFTS
     engine = workloads.one_batch_engine(model, *sizes, PAGE_SIZE, draft_tokens=DRAFTS)
-    peer = HostSpeculatingDecoder(flashinfer, model, batch, PROMPT_LENGTH, STEPS, DRAFTS)
+    peer = HostSpeculatingDecoder(model, batch, PROMPT_LENGTH, STEPS, DRAFTS)
     decoders = {OURS: partial(workloads.timed_decode, engine, steps=STEPS), PEER: peer.timed_decode}
     sides = {name: partial(side, each) for name, each in decoders.items()}
     measured = compare(sides, check=check, runs=sized(7, 1))

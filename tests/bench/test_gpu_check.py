@@ -67,6 +67,7 @@ def test_every_benchmark_that_needs_a_gpu_is_a_stage():
     files = [path for path in root.glob("bench/*/test_*.py") if path.parent.name != "engines"]
     on_a_gpu = {path for path in files if "(flashinfer, " in path.read_text()}
     assert on_a_gpu == {root / file for file in (gpu_check.HEADLINE, *gpu_check.BENCHMARKS)}
+    assert (root / gpu_check.KERNELS).is_dir()
     assert (root / gpu_check.AGAINST_STOCK).exists()
     assert (root / gpu_check.SANITIZED).exists()
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from slotwise.kvcache import LayerSpec, PagedAttention
+from slotwise.kvcache.testing import dense_attention_and_lse
 from tests.kvcache.flashinfer_harness import (
     FP8,
     HEAD_DIM,
@@ -16,7 +17,6 @@ from tests.kvcache.flashinfer_harness import (
     assert_rows_close,
     capture_own_graph,
 )
-from tests.kvcache.reference import dense_attention_and_lse
 
 POISON = 2**30
 LATENT = {"num_kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True, "heads": 16}

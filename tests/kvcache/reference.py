@@ -1,11 +1,11 @@
-"""Dense attention in fp64, and small caches to compare with it."""
+"""Small caches, and checks of their attention against fp64."""
 
-import math
 from collections import Counter
 
 import torch
 
 from slotwise.kvcache import PagedKvCache
+from slotwise.kvcache.testing import dense_attention_and_lse
 
 HEADS, KV_HEADS, HEAD_DIM = 4, 2, 8
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -35,27 +35,6 @@ def random_qkv(cache, tokens, heads=HEADS):
 def dense_attention(q, k, v, **options):
     """`q` holds the sequence's last tokens. All are [tokens, heads, dim]."""
     return dense_attention_and_lse(q, k, v, **options)[0]
-
-
-def dense_attention_and_lse(
-    q, k, v, scale=None, window=None, soft_cap=None, chunk=None, sinks=None, causal=True
-):
-    """The log-sum-exp is in base 2, and counts the sinks."""
-    q, k, v = (x.double() for x in (q, k, v))
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5)
-    if soft_cap:
-        scores = soft_cap * torch.tanh(scores / soft_cap)
-    keys = torch.arange(len(k), device=q.device)
-    age = keys[len(k) - len(q) :, None] - keys
-    hidden = ((age < 0) & causal) | (age >= (window or len(k)))
-    if chunk:
-        hidden |= keys[len(k) - len(q) :, None] // chunk != keys // chunk
-    scores = scores.masked_fill(hidden, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(q), 1)], dim=2)
-    out = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
-    return out, scores.logsumexp(-1).T / math.log(2)
 
 
 def assert_attends(out, q, k, v, **options):

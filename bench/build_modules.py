@@ -1,7 +1,7 @@
 """Build the FlashInfer modules that the GPU tests and benchmarks load, several at a time.
 
-    python -m bench.kvcache.build_modules [WORD...]    # only those with every WORD in their name
-    python -m bench.kvcache.build_modules --emulated   # for the emulator, those of a rehearsal
+    python -m bench.build_modules [WORD...]    # only those with every WORD in their name
+    python -m bench.build_modules --emulated   # for the emulator, those of a rehearsal
 
 FlashInfer would build each at its first use, one after another. One left out here still is.
 """
@@ -39,17 +39,19 @@ REHEARSED = ("torch.bfloat16 torch.bfloat16 size=64", "window=False")
 
 
 def builders():
-    """FA3 comes first, since it takes as long as four of FA2's modules."""
+    """The samplers and FA3 come first, since they take the longest."""
     load_flashinfer()
     from flashinfer.mla._core import get_batch_mla_module
     from flashinfer.page import get_page_module
     from flashinfer.prefill import get_batch_prefill_module
+    from flashinfer.sampling import get_sampling_module
+    from flashinfer.topk import get_topk_module
     from flashinfer.xqa import get_xqa_module
 
     kernels = {"fa2": FA2}
     if has_fa3(torch.device("cuda", 0)):
         kernels = {"fa3": FA3} | kernels
-    found = {}
+    found = {"top-k": get_topk_module, "sampling": get_sampling_module}
     for kernel, modules in kernels.items():
         for dtype, kv_dtype, size, window, cap in modules:
             options = dtype, kv_dtype, dtype, torch.int32, size, size, 0, window, cap, False

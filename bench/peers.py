@@ -6,9 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from bench.kvcache.rows import DTYPE, HEADS, KV_HEADS, PAGE_SIZE
 from bench.rehearsal import sized
 from slotwise.kernels.launch import ceil_div
+from slotwise.kvcache import graph
+from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
+from slotwise.kvcache.capture import no_garbage_collection
+
+PAGE_SIZE, DTYPE = 16, torch.bfloat16
+
+
+def recorded(work, device):
+    """Runs `work`, then captures it as `DecodeGraph` would. Returns what replays it."""
+    with no_garbage_collection():
+        return graph.recorder_for(torch.device(device)).record(work)
 
 
 def scratch(device, megabytes=256):
@@ -23,22 +33,9 @@ def has_xqa():
     return torch.cuda.get_device_capability()[0] in (9, 10, 12)
 
 
-def freshly_planned(flashinfer, rows):
-    """FA2's `run`, after FlashInfer's own `plan` for these very lengths."""
-    plan = *rows.metadata.arrays, HEADS, KV_HEADS, rows.head_dim, PAGE_SIZE
-    if rows.tokens_per_row == 1:
-        kind = flashinfer.BatchDecodeWithPagedKVCacheWrapper
-        wrapper = kind(scratch(rows.device), use_tensor_cores=True, backend="fa2")
-        wrapper.plan(*plan, q_data_type=DTYPE)
-    else:
-        kind = flashinfer.BatchPrefillWithPagedKVCacheWrapper
-        wrapper = kind(scratch(rows.device), backend="fa2")
-        wrapper.plan(rows.qo_indptr, *plan, causal=True, q_data_type=DTYPE)
-    return wrapper.run
-
-
-def xqa(flashinfer, page_table, lengths):
+def xqa(page_table, lengths):
     """The decode that needs no plan: it reads the device's table and lengths."""
+    flashinfer = load_flashinfer()
     workspace, longest = scratch(lengths.device), page_table.shape[1] * PAGE_SIZE
 
     def attend(q, pages):
@@ -50,13 +47,17 @@ def xqa(flashinfer, page_table, lengths):
 
 
 class FastPlanned:
-    """FA2 decode for a graph, over the CSR arrays `csr`, replanned by `fast_decode_plan`."""
+    """FA2 decode for a graph, over the CSR arrays `csr`, replanned by `fast_decode_plan`.
 
-    def __init__(self, flashinfer, csr, head_dim, **options):
+    `heads` is the number of query heads, that of KV heads, and their size.
+    """
+
+    def __init__(self, csr, heads, **options):
+        flashinfer = load_flashinfer()
         self._wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             scratch(csr[0].device), "NHD", True, True, *csr, backend="fa2"
         )
-        self._shape, self._no_indices = (HEADS, KV_HEADS, head_dim, PAGE_SIZE), csr[1][:0]
+        self._shape, self._no_indices = (*heads, PAGE_SIZE), csr[1][:0]
         self._options = options | {"q_data_type": DTYPE}
         self._wrapper.plan(*csr, *self._shape, **self._options)  # the fast one needs a first
         torch.cuda.synchronize()
@@ -97,7 +98,7 @@ class HostScheduler:
     ahead of the GPU.
     """
 
-    def __init__(self, flashinfer, backend, rows, length, room, head_dim, device):
+    def __init__(self, backend, rows, length, room, heads, device):
         width = ceil_div(length + room, PAGE_SIZE)
         self.num_pages, self._length = rows * width, length
         pages = np.random.default_rng(0).permutation(self.num_pages).astype(np.int32)
@@ -113,10 +114,10 @@ class HostScheduler:
         self.restart()
         self.step()
         if self._needs_csr:
-            self._planned = FastPlanned(flashinfer, self.csr, head_dim)
+            self._planned = FastPlanned(self.csr, heads)
             self.attend = self._planned.attend
         else:
-            self.attend = xqa(flashinfer, self.page_table, inputs.lengths)
+            self.attend = xqa(self.page_table, inputs.lengths)
 
     def restart(self):
         self._lengths = np.full(len(self._rows), self._length, np.int32)

@@ -1,0 +1,96 @@
+"""A batch as an engine with its own pool would hold it, and what attention must make of it."""
+
+import itertools
+
+import numpy as np
+import torch
+
+from bench.kernels.setting import COPIES
+from bench.peers import DTYPE, PAGE_SIZE, scratch
+from slotwise.kvcache import LayerSpec, PagedAttention
+from slotwise.kvcache.testing import random_batch, reference_attention
+
+TOLERANCE = 0.02  # of a token's norm, since a long row's output is small
+
+
+def kv_lens_of(shape):
+    """The first request has `kv_len` keys, and `spread` gives the others fewer."""
+    longest, others = shape["kv_len"], shape["batch"] - 1
+    if shape.get("spread") == "random":
+        return [longest, *np.random.default_rng(0).integers(1, longest + 1, others).tolist()]
+    return [longest] + [-(-longest // 64) if shape.get("spread") == "skewed" else longest] * others
+
+
+class PagedBatch:
+    """Random K and V on shuffled pages, in bf16. `qo_lens` stands in for the shape's `qo_len`."""
+
+    def __init__(self, shape, device, qo_lens=None):
+        self.device, self.qo_len = device, shape.get("qo_len", 1)
+        self.qo_lens = qo_lens or [self.qo_len] * shape["batch"]
+        self.kv_lens = np.maximum(kv_lens_of(shape), self.qo_lens).tolist()
+        self.heads = qo_heads, kv_heads, head_dim = (
+            shape["qo_heads"], shape["kv_heads"], shape["head_dim"],
+        )  # fmt: skip
+        self.spec = LayerSpec(kv_heads, head_dim)
+        self.q, pages, self.metadata, self.qo_indptr = random_batch(
+            self.qo_lens, self.kv_lens, num_qo_heads=qo_heads, num_kv_heads=kv_heads,
+            head_dim=head_dim, page_size=PAGE_SIZE, dtype=DTYPE, device=device,
+        )  # fmt: skip
+        # A peer may multiply an unused slot by zero.
+        self.pages = tuple(pool.contiguous() for pool in pages.nan_to_num_().unbind(1))
+        self.lengths = self.metadata.lengths().int()
+        counts = self.metadata.paged_kv_indptr.diff()
+        used = torch.arange(int(counts.max()), device=device) < counts[:, None]
+        self.page_table = counts.new_zeros(used.shape)
+        self.page_table.masked_scatter_(used, self.metadata.paged_kv_indices)
+
+    @property
+    def kv_bytes(self):
+        return sum(self.kv_lens) * 2 * self.pages[0][0, 0].nbytes
+
+    @property
+    def csr_bytes(self):
+        """What writing the CSR arrays must read and write."""
+        return 2 * sum(array.nbytes for array in self.metadata.arrays)
+
+    @property
+    def flops(self):
+        pairs = zip(self.qo_lens, self.kv_lens, strict=True)
+        scores = sum(qo_len * (kv_len - (qo_len - 1) / 2) for qo_len, kv_len in pairs)
+        return 4 * scores * self.q[0].numel()
+
+    def paged_attention(self, rows=None, **options):
+        sizes = self.q.shape[1], PAGE_SIZE, rows or len(self.kv_lens), max(self.kv_lens)
+        return PagedAttention(self.spec, *sizes, DTYPE, self.device, **options)
+
+    def freshly_planned(self):
+        """FA2's `run`, after FlashInfer's own `plan` for these very lengths."""
+        import flashinfer
+
+        plan = *self.metadata.arrays, *self.heads, PAGE_SIZE
+        if max(self.qo_lens) == 1:
+            kind = flashinfer.BatchDecodeWithPagedKVCacheWrapper
+            wrapper = kind(scratch(self.device), use_tensor_cores=True, backend="fa2")
+            wrapper.plan(*plan, q_data_type=DTYPE)
+        else:
+            kind = flashinfer.BatchPrefillWithPagedKVCacheWrapper
+            wrapper = kind(scratch(self.device), backend="fa2")
+            wrapper.plan(self.qo_indptr, *plan, causal=True, q_data_type=DTYPE)
+        return wrapper.run
+
+    def layer_by_layer(self, attend):
+        """A call of `attend`, which takes q and pages, on the next of several copies of them."""
+        copies = [self._copy_of_pages() for _ in range(COPIES - 1)]
+        layers = itertools.cycle([self.pages, *copies])
+        return lambda: attend(self.q, next(layers))
+
+    def is_attention(self, out):
+        expected = reference_attention(self.q, self._k_and_v(), self.metadata, self.qo_indptr)
+        errors = (out - expected).flatten(1).norm(dim=1)
+        return bool((errors <= TOLERANCE * expected.flatten(1).norm(dim=1)).all())
+
+    def _copy_of_pages(self):
+        return tuple(pool.clone() for pool in self.pages)
+
+    def _k_and_v(self):
+        return self.pages

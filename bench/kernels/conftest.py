@@ -1,0 +1,143 @@
+"""Shapes from the command line, and `measure`, which checks a kernel's result and then times it.
+
+A case is one side of one piece of work. Cases that differ only in their side form a group.
+"""
+
+import argparse
+import time
+from importlib import metadata
+
+import pytest
+import torch
+
+from bench.conftest import PACKAGES, hardware
+from bench.kernels.ratios import table
+from bench.kernels.setting import CALLS, GPU_PATH, ROUNDS, SMALL
+from bench.peers import recorded
+from tests.conftest import EMULATED, HAS_GPU
+
+OPTIONS = {
+    "batch": "requests; for sampling and MoE, tokens",
+    "kv_len": "keys of each request",
+    "qo_len": "queries of each request, except in plain decode",
+    "qo_heads": "query heads",
+    "kv_heads": "KV heads",
+    "head_dim": "size of a head",
+    "vocab_size": "logits of each token",
+    "experts": "experts in a MoE layer",
+    "top_k": "experts that each token chooses",
+    "hidden_size": "inputs of an expert",
+    "intermediate_size": "inner size of an expert",
+}
+TIMED = "the Triton kernels" if HAS_GPU else "the torch twins, since there is no GPU"
+MEASURED = pytest.StashKey[list]()
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("shapes", "shapes for bench/kernels, in place of the defaults")
+    for name, meaning in OPTIONS.items():
+        group.addoption(f"--{name.replace('_', '-')}", type=positive, metavar="N", help=meaning)
+
+
+def pytest_generate_tests(metafunc):
+    """The `shapes` marker lists a GPU's defaults. An option replaces a size wherever it appears."""
+    given = {name: size for name in OPTIONS if (size := metafunc.config.getoption(name))}
+    shapes = {}
+    for default in metafunc.definition.get_closest_marker("shapes").args:
+        shape = dict(default)
+        if not HAS_GPU:
+            shape |= {name: min(shape[name], SMALL[name]) for name in SMALL.keys() & shape}
+        shape |= {name: given[name] for name in given.keys() & shape}
+        if "kv_len" in given:
+            shape.pop("spread", None)
+        if "qo_len" in shape:
+            shape["qo_len"] = min(shape["qo_len"], shape["kv_len"])
+        shapes[name_of(shape)] = shape
+    metafunc.parametrize("shape", shapes.values(), ids=shapes)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        shape = item.callspec.params["shape"] if item.get_closest_marker("shapes") else {}
+        if shape.get("qo_heads", 0) % shape.get("kv_heads", 1):
+            raise pytest.UsageError(f"--qo-heads is no multiple of --kv-heads in {name_of(shape)}")
+        if shape.get("top_k", 0) > shape.get("experts", 0):
+            raise pytest.UsageError(f"--top-k is more than --experts in {name_of(shape)}")
+
+
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.compiled)
+    item.add_marker(pytest.mark.benchmark(timer=clock_for_one_call))
+
+
+def name_of(shape):
+    return ",".join(f"{name}={size}" for name, size in shape.items())
+
+
+def clock_for_one_call():
+    """A round makes `CALLS` calls, so that a graph's launch and the wait for it hardly count."""
+    return time.perf_counter() / CALLS
+
+
+@pytest.fixture
+def measure(request, benchmark, device):
+    """`measure(call, is_right, ...)`, where `is_right` is given the last call's result.
+
+    A call does `flops` operations, or else must move `nbytes`. A peer's `target` is the most that
+    our time may be, as a multiple of its own.
+    """
+    if GPU_PATH:
+        request.getfixturevalue("flashinfer")
+    params = dict(request.node.callspec.params)
+    side, shape = params.pop("side"), params.pop("shape")
+    work = " ".join([request.node.originalname.removeprefix("test_"), *params.values()])
+
+    def check_and_time(call, is_right, *, nbytes=0, flops=0, in_graph=True, target=None):
+        results = []
+
+        def queue():
+            results.clear()
+            for _ in range(CALLS - 1):
+                call()
+            results.append(call())
+
+        run = recorded(queue, device) if in_graph and GPU_PATH else queue
+
+        def one_round():
+            run()
+            if HAS_GPU:
+                torch.cuda.synchronize()
+
+        one_round()
+        assert is_right(*results), f"{side} gave a wrong result"
+        if EMULATED:  # Its times mean nothing.
+            benchmark.skipped = True
+            return
+        benchmark.group = f"{work}: {name_of(shape)}"
+        benchmark.pedantic(one_round, rounds=ROUNDS, warmup_rounds=1)
+        assert is_right(*results), f"{side} gave a wrong result once it was repeated"
+        if benchmark.enabled:
+            unit, amount = ("TFLOP/s", flops / 1e12) if flops else ("GB/s", nbytes / 1e9)
+            benchmark.extra_info |= {unit: amount / benchmark.stats["median"], "target": target}
+            benchmark.extra_info |= {"card": hardware(), "timed": TIMED}
+            request.config.stash.setdefault(MEASURED, []).append(benchmark.stats.as_dict())
+
+    return check_and_time
+
+
+def pytest_benchmark_update_machine_info(machine_info):
+    versions = {name: metadata.version(name) for name in PACKAGES}
+    machine_info |= {"card": hardware(), "timed": TIMED, "versions": versions}
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    if measured := config.stash.get(MEASURED, None):
+        terminalreporter.section(f"{hardware()}: timed {TIMED}")
+        terminalreporter.write(table(measured))

@@ -1,0 +1,82 @@
+"""Storing new tokens' K and V on shuffled pages."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from bench.compare import OURS
+from bench.kernels.batches import PagedBatch
+from bench.kernels.setting import HEADS, KERNELS, each_mode, sides
+from bench.peers import PAGE_SIZE
+from slotwise.kernels.sets import KERNEL_SETS
+from slotwise.kvcache import append_kv
+
+shapes = pytest.mark.shapes(
+    *(
+        {"batch": batch, "kv_len": 1024, "qo_len": qo_len} | HEADS
+        for batch, qo_len in [(1, 1), (64, 8), (64, 1024)]
+    )
+)
+
+
+class NewTokens:
+    def __init__(self, shape, device):
+        self.batch = batch = PagedBatch(shape, device)
+        self.kv = batch.q.new_empty(2, len(batch.q), *batch.heads[1:]).normal_()
+        positions = batch.lengths[:, None] + torch.arange(-batch.qo_len, 0, device=device)
+        pages = batch.page_table.gather(1, positions // PAGE_SIZE)
+        self.slot_mapping = (pages * PAGE_SIZE + positions % PAGE_SIZE).flatten().int()
+        self.k, self.v = self.kv
+
+    def are_stored(self, _):
+        """It empties the pool, so that the next check sees only later calls."""
+        stored = torch.stack([pool.flatten(0, 1)[self.slot_mapping] for pool in self.batch.pages])
+        for pool in self.batch.pages:
+            pool.zero_()
+        return torch.equal(stored, self.kv)
+
+    def by_flashinfer(self):
+        """What finds the tokens' rows and positions, and what appends given those."""
+        from flashinfer import append_paged_kv_cache, get_batch_indices_positions
+
+        batch, (indptr, indices, last_page_len) = self.batch, self.batch.metadata.arrays
+        pool = batch.pages, indices, indptr, last_page_len
+        locate = partial(get_batch_indices_positions, batch.qo_indptr, batch.lengths, len(self.k))
+        return locate, lambda where: append_paged_kv_cache(self.k, self.v, *where, *pool)
+
+
+@each_mode
+@sides("copy", on_gpu=["FlashInfer"])
+@shapes
+def test_append(measure, device, shape, side, mode):
+    """The launch that a layer makes, with slots or positions given. The copy is contiguous."""
+    new = NewTokens(shape, device)
+    is_right, target = new.are_stored, 1
+    if side == OURS:
+        call = partial(KERNEL_SETS[KERNELS].append, *new.kv, new.slot_mapping, *new.batch.pages)
+    elif side == "copy":
+        call, is_right = partial(torch.zeros_like(new.kv).copy_, new.kv), new.kv.equal
+        target = 1.11 if mode == "graph" and len(new.k) >= 16384 else None
+    else:
+        locate, append = new.by_flashinfer()
+        call = partial(append, locate())
+    measure(call, is_right, nbytes=2 * new.kv.nbytes, in_graph=mode == "graph", target=target)
+
+
+@each_mode
+@sides(on_gpu=["FlashInfer"])
+@shapes
+def test_append_kv(measure, device, shape, side, mode):
+    """Both sides first find the tokens' slots from CSR arrays."""
+    new = NewTokens(shape, device)
+    batch = new.batch
+    if side == OURS:
+        call = partial(append_kv, *new.kv, batch.pages, batch.metadata, batch.qo_indptr)
+    else:
+        locate, append = new.by_flashinfer()
+
+        def call():
+            append(locate())
+
+    measure(call, new.are_stored, nbytes=2 * new.kv.nbytes, in_graph=mode == "graph", target=1)
