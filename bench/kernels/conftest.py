@@ -10,6 +10,7 @@ from importlib import metadata
 import pytest
 import torch
 
+from bench.compare import OURS
 from bench.conftest import PACKAGES, hardware
 from bench.kernels.ratios import table
 from bench.kernels.setting import CALLS, GPU_PATH, ROUNDS, SMALL
@@ -90,7 +91,7 @@ def measure(request, benchmark, device):
     """`measure(call, is_right, ...)`, where `is_right` is given the last call's result.
 
     A call does `flops` operations, or else must move `nbytes`. A peer's `target` is the most that
-    our time may be, as a multiple of its own.
+    our time on a GPU may be, as a multiple of its own.
     """
     if GPU_PATH:
         request.getfixturevalue("flashinfer")
@@ -124,8 +125,12 @@ def measure(request, benchmark, device):
         assert is_right(*results), f"{side} gave a wrong result once it was repeated"
         if benchmark.enabled:
             unit, amount = ("TFLOP/s", flops / 1e12) if flops else ("GB/s", nbytes / 1e9)
-            benchmark.extra_info |= {unit: amount / benchmark.stats["median"], "target": target}
-            benchmark.extra_info |= {"card": hardware(), "timed": TIMED}
+            benchmark.extra_info |= {
+                unit: amount / benchmark.stats["median"],
+                "target": target if HAS_GPU and side != OURS else None,
+                "card": hardware(),
+                "timed": TIMED,
+            }
             request.config.stash.setdefault(MEASURED, []).append(benchmark.stats.as_dict())
 
     return check_and_time

@@ -14,7 +14,7 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from bench.compare import OURS
-from bench.kernels.setting import CALLS, GPU_PATH, sides
+from bench.kernels.setting import CALLS, COPIES, GPU_PATH, sides
 from slotwise.kernels.moe import Experts, LayerPass, LayerPassTorch
 from slotwise.kernels.moe_activation import Activation
 from slotwise.kernels.unpack import FOUR_BIT
@@ -75,9 +75,10 @@ def test_moe(measure, device, shape, side):
     """The peers are transformers' `grouped_mm`, and a copy that moves as many bytes."""
     layer = Layer("dense", shape, device)
     if side == "copy":
-        sources = torch.rand(ROUTINGS, layer.nbytes // 8, device=device)
-        turns, target = itertools.cycle(sources), 1.12 if shape["batch"] <= 32 else None
-        measure(lambda: next(turns).clone(), sources[-1].equal, nbytes=layer.nbytes, target=target)
+        sources, copies = torch.rand(2, COPIES, layer.nbytes // 8, device=device)
+        turns = itertools.cycle(zip(copies, sources, strict=True))
+        counted = {"nbytes": layer.nbytes, "target": 1.12 if shape["batch"] <= 32 else None}
+        measure(lambda: torch.Tensor.copy_(*next(turns)), sources[-1].equal, **counted)
     else:
         # Before Hopper, the peer reads the routing back, and so cannot be captured.
         in_graph = side == OURS or (HAS_GPU and torch.cuda.get_device_capability()[0] in (9, 10))
