@@ -4,8 +4,9 @@ As in transformers, top-k comes first, top-p takes its share of what is left, an
 Each pass of a search snaps one bound to a logit of the row, so the search ends on an exact one.
 
 Many programs read a row once, and note the largest logit of each small group. One program then
-takes the candidates from the best groups, and searches them in its registers. It reads the whole
-row again only if the cutoff lies below them all, as with a large k or a flat distribution.
+takes the candidates from the best groups, and searches them in its registers. It searches the
+whole row instead if the cutoff lies below them all, as with a large k or a flat distribution, or if
+the candidates are too many.
 """
 
 import torch
@@ -90,11 +91,12 @@ def _find_cutoffs(
 def _take_candidates(logits, tops, top, best_groups, candidates, VOCABULARY: tl.constexpr):
     """A bound, and all the logits above it, padded with minus infinity."""
     lowest = tl.min(tl.where(tops > -INF, tops, INF))
-    bound = _bisect_block(tops, 1.0, lowest, top, _BEST_GROUPS + 1)
+    bound = _search_registers(tops, 1.0, lowest, top, _BEST_GROUPS + 1)
     NO_GROUP: tl.constexpr = tops.shape[0]
     groups, _ = _compact(tl.arange(0, NO_GROUP), tops > bound, best_groups, NO_GROUP, _BEST_GROUPS)
     x = _load_groups(logits, groups, VOCABULARY).reshape(_BEST_GROUPS * _GROUP)
     x, count = _compact(x, x > bound, candidates, -INF, _CANDIDATES)
+    # With some of them left out, no candidate can be relied on.
     bound = tl.where(count <= _CANDIDATES, bound, top)
     return tl.where(x > bound, x, -INF), bound
 
@@ -110,13 +112,13 @@ def _compact(values, is_kept, scratch, PADDING: tl.constexpr, SIZE: tl.constexpr
 
 @triton.jit
 def _search(logits, x, bound, low, top, wanted, temperature, VOCABULARY: tl.constexpr):
-    """The highest logit from which up the weights add up to `wanted`, or else the lowest one.
+    """The highest logit from which up the weights add up to `wanted`, or else `low`.
 
-    It is at least `low`. `x` holds the row's logits above `bound`.
+    A `low` of minus infinity stands for the lowest finite logit. `x` holds those above `bound`.
     """
     weights = _weigh(x, x > bound, top, temperature)
     if tl.sum(weights) >= wanted:
-        low = _bisect_block(x, weights, tl.maximum(low, bound), top, wanted)
+        low = _search_registers(x, weights, tl.maximum(low, bound), top, wanted)
     else:
         if low == -INF:
             low = _split_row(logits, _LOWEST, top, None, VOCABULARY)[1]
@@ -130,7 +132,7 @@ def _search(logits, x, bound, low, top, wanted, temperature, VOCABULARY: tl.cons
 
 
 @triton.jit
-def _bisect_block(x, weights, low, high, wanted):
+def _search_registers(x, weights, low, high, wanted):
     while low < high:
         is_above = x >= _pivot(low, high)
         if tl.sum(tl.where(is_above, weights, 0.0)) >= wanted:
@@ -162,7 +164,10 @@ def _split_row(logits, pivot, top, temperature, VOCABULARY: tl.constexpr):
 def find_cutoffs(
     logits: torch.Tensor, temperature: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor
 ) -> torch.Tensor:
-    """`[rows]` in fp32. A top-k of 0 and a top-p of 1 keep all. A row's logits are contiguous."""
+    """`[rows]` in fp32. A top-k of 0 and a top-p of 1 keep all. A row's logits are contiguous.
+
+    The cutoff of a row whose largest logit is not finite means nothing.
+    """
     rows, vocabulary = logits.shape
     programs = ceil_div(vocabulary, _GROUP.value * _GROUPS_PER_PROGRAM.value)
     groups = programs * _GROUPS_PER_PROGRAM.value

@@ -148,20 +148,29 @@ def choose_tiling(
     """
     if dtype == torch.float32:  # no tensor cores
         return Tiling(16, 32, 32, 1, 4, 2)
-    pairs, is_dense = tokens * top_k, matrices.scale is None
-    depth = min(64, 128 // matrices.weight.itemsize)  # every stage must fit in 99 KiB
+    pairs, depth = tokens * top_k, _depth(matrices)
     if pairs <= FEW_PAIRS:  # thin tiles, so that one token's experts reach every multiprocessor
         splits = 2 if matrices.shape[1] >= 1024 else 1
-        return Tiling(1 if tokens == 1 else 8, 32 // splits, 2 * depth, splits, 2, 4)
+        return Tiling(1 if tokens == 1 else 8, 32 // splits, min(2 * depth, 128), splits, 2, 4)
     # Twice an expert's fair share, since its second tile would read its weights again.
     size = min(max(power_of_two(ceil_div(2 * pairs, num_experts)), 16), 64)
-    return Tiling(size, 64, depth if is_dense or size == 64 else 128, 1, 4, 4)
+    return Tiling(size, 64, min(depth, 64) if size == 64 else depth, 1, 4, 4)
+
+
+def _depth(matrices: Matrices) -> int:
+    """The columns of which four stages of 64 rows, with their scales, fit in sm_86's 99 KiB."""
+    weight, scale, columns = matrices.weight, matrices.scale, matrices.block[1]
+    a_column = weight.itemsize * weight.shape[-1] / matrices.shape[1]
+    if scale is not None:
+        a_column += scale.itemsize / (columns & -columns)
+    return next((depth for depth in (128, 64) if depth * a_column <= 136), 32)
 
 
 def _are_interleaved(gate: Matrices, up: Matrices) -> bool:
     """Whether each weight of `up` lies right after the gate's, as in gpt-oss."""
-    adjoins = up.weight.data_ptr() == gate.weight.data_ptr() + gate.weight.itemsize
-    return adjoins and gate.scale is None and gate.weight.stride(1) == 2
+    if gate.scale is not None or gate.weight.stride(1) != 2:
+        return False
+    return up.weight.data_ptr() == gate.weight.data_ptr() + gate.weight.itemsize
 
 
 def _check_shapes(states: torch.Tensor, chosen: torch.Tensor, experts: Experts) -> None:
@@ -237,7 +246,8 @@ class LayerPass:
     ) -> torch.Tensor:
         """`inputs` has a row for each token, or for each pair."""
         pairs, (n, k), tiling = len(self._rows), matrices.shape, self._tiling_of(matrices)
-        up, gates = matrices.pointers(), gate and gate.pointers()
+        as_words = matrices.has_whole_words and (gate is None or gate.has_whole_words)
+        up, gates = matrices.pointers(as_words), gate and gate.pointers(as_words)
         strides = strides_of(up)
         if gates and strides_of(gates) != strides:
             raise ValueError("gate and up must have the same fields and strides")

@@ -46,24 +46,22 @@ class Matrices(NamedTuple):
         parts: Any = (part[index] if isinstance(part, torch.Tensor) else part for part in self)
         return Matrices(*parts)
 
-    def pointers(self) -> tuple[torch.Tensor | None, ...]:
-        """For a kernel: weight, scale, zero, global scale and bias.
+    @property
+    def has_whole_words(self) -> bool:
+        """Whether the weights are quantised, and each row is a run of aligned 32-bit words."""
+        *strides, last = self.weight.stride()
+        if self.scale is None or last != 1:
+            return False
+        start = self.weight.data_ptr(), self.weight.storage_offset()
+        return not any(size % 4 for size in (*start, self.weight.shape[-1], *strides))
 
-        FP8 goes as bytes, and quantised weights as 32-bit words if their rows are made of them.
-        """
-        weight, *others = (
+    def pointers(self, as_words: bool) -> tuple[torch.Tensor | None, ...]:
+        """For a kernel: weight, scale, zero, global scale and bias. FP8 goes as bytes."""
+        weight = self.weight.view(torch.uint32) if as_words else self.weight
+        return tuple(
             part.view(torch.uint8) if part is not None and part.itemsize == 1 else part
-            for part in (self.weight, self.scale, self.zero, self.global_scale, self.bias)
+            for part in (weight, self.scale, self.zero, self.global_scale, self.bias)
         )
-        if self.scale is not None and _has_whole_words(weight):
-            weight = weight.view(torch.uint32)
-        return weight, *others
-
-
-def _has_whole_words(codes: torch.Tensor) -> bool:
-    *strides, last = codes.stride()
-    sizes = codes.data_ptr(), codes.storage_offset(), codes.shape[-1], *strides
-    return last == 1 and not any(size % 4 for size in sizes)
 
 
 def strides_of(pointers: tuple[torch.Tensor | None, ...]) -> tuple[tuple[int, ...], ...]:
@@ -142,7 +140,7 @@ def add_product(
 ):  # fmt: skip
     """Adds the product of a tile of weights and `x`, which has been through `in_unpacked_order`.
 
-    Each of `rows` gives as many columns as `x` has, from its own one of `steps`. Those past `K` are
+    Row `rows[i]` gives `BLOCK_K` columns, from `steps[i] * BLOCK_K` on. Those past `K` are
     finite. `pointers` and `STRIDES` are a `Matrices`' own. `slot` is 64 bits wide, and a matrix is
     not. The global scale is left to `finish_sums`.
     """
@@ -164,10 +162,10 @@ def add_product(
         i, j, inside = rows // SCALE_BLOCK[0], runs // (SCALE_BLOCK[1] // RUN), runs * RUN < K
         scales = _scales(_load(pointers, 1, slot, i, j, inside, STRIDES, ALL_INSIDE), SCHEME)
         # Where bfloat16 holds both factors exactly, one instruction multiplies two weights.
-        IS_EXACT: tl.constexpr = tl.bfloat16 == x.dtype and (
+        IN_BFLOAT16: tl.constexpr = tl.bfloat16 == x.dtype and (
             SCHEME == "nvfp4" or SCHEME == "mxfp4" or pointers[1].dtype.element_ty == tl.bfloat16
         )
-        DTYPE: tl.constexpr = x.dtype if IS_EXACT or RUN == BLOCK_K else tl.float32
+        DTYPE: tl.constexpr = x.dtype if IN_BFLOAT16 or RUN == BLOCK_K else tl.float32
         codes = _codes(words, SCHEME, DTYPE).reshape(ROWS, BLOCK_K // RUN, RUN)
         if pointers[2] is not None:
             zeros = _load(pointers, 2, slot, i, j, inside, STRIDES, ALL_INSIDE)
@@ -231,7 +229,8 @@ def _load(
     COLUMN: tl.constexpr = STRIDES[FIELD][2]
     pointers = bases[FIELD] + slot * STRIDES[FIELD][0] + (rows * ROW + columns * COLUMN)
     if ROW > 1 and ROW < COLUMN:
-        # Transposed and interleaved. With nothing contiguous, lanes go along the last dimension.
+        # These are every other row of a transposed matrix. With nothing contiguous, Triton would
+        # spread lanes along the last dimension.
         tile = (tl.load(pointers.T) if ALL_INSIDE else tl.load(pointers.T, inside.T, other=0)).T
     else:
         tile = tl.load(pointers) if ALL_INSIDE else tl.load(pointers, inside, other=0)
@@ -258,7 +257,7 @@ def _load_words(
 
 @triton.jit
 def _codes(words, SCHEME: tl.constexpr, DTYPE: tl.constexpr):
-    """`[rows, words, half of a word, code in that half]`, which is the order of the columns."""
+    """Each row's codes in the order of its columns, spread over several dimensions."""
     codes = tl.join(_pair(words, 0, SCHEME, DTYPE), _pair(words, 1, SCHEME, DTYPE))
     if SCHEME != "fp8":
         later = tl.join(_pair(words, 2, SCHEME, DTYPE), _pair(words, 3, SCHEME, DTYPE))

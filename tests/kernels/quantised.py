@@ -14,6 +14,7 @@ SCHEMES = {
     "dense transposed": ("dense", (1, 1)),
     "fp8": ("fp8", (128, 128)),
     "fp8 in odd blocks": ("fp8", (12, 20)),
+    "fp8 by channel": ("fp8", (1, 2049)),
     "int4": ("int4", (1, 32)),
     "int4 with zeros": ("int4", (1, 24)),
     "nvfp4": ("nvfp4", (1, 16)),

@@ -156,6 +156,13 @@ def test_transposed_and_interleaved_matrices_are_only_strides(
     check(layer_pass, *routed(tokens, HALF, device, hidden=hidden), experts, activation)
 
 
+def test_gate_and_up_need_not_be_aligned_alike(layer_pass, device):
+    gate, up, down = random_experts("int4", HALF, device, hidden=32, inter=16)
+    shifted = up.weight.new_empty(up.weight.numel() + 1)[1:].view_as(up.weight).copy_(up.weight)
+    experts = Experts(gate, up._replace(weight=shifted), down)
+    check(layer_pass, *routed(FEW, HALF, device, hidden=32), experts)
+
+
 @pytest.mark.parametrize("tokens", [6, MANY])
 def test_waves_and_slots_change_no_bit(layer_pass, tokens, device):
     experts = random_experts("int4", HALF, device, hidden=16, inter=16)

@@ -37,6 +37,12 @@ def test_a_tiling_compiles_once_without_spills(capability, scheme, tilings, pyte
         assert max(variant["shared_bytes"] for variant in found["_project"]) <= 99 * 1024
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "fp8 in odd blocks", "fp8 by channel"])
+def test_many_scales_still_fit_in_a_small_cards_shared_memory(scheme, pytestconfig):
+    found = compiled("89", scheme, [2, 256], pytestconfig.rootpath)
+    assert max(variant["shared_bytes"] for variant in found["_project"]) <= 99 * 1024
+
+
 def test_a_transposed_matrix_is_not_read_one_number_at_a_time(pytestconfig):
     found = compiled("90", "dense transposed", [1], pytestconfig.rootpath)
     assert ["ld16" in variant["accesses"] for variant in found["_project"]] == [False, False]
