@@ -9,11 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import ceil_div, interpreting, launch
 
 FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
 _SATURATES_ABOVE = tl.constexpr(464.0)  # up to here, 448 is only the nearest value
+_IS_COMPILED = tl.constexpr(not interpreting())
 
 
 def tile(head_dim: int) -> tuple[int, int]:
@@ -26,30 +27,35 @@ def tile(head_dim: int) -> tuple[int, int]:
 def _e4m3_bits(values):
     """Round fp32 to the nearest e4m3, ties to even, saturating at 448.
 
-    Triton's own cast does not compile below sm_89, and rounds otherwise in its interpreter.
+    Triton's own cast does not compile below sm_89. It rounds otherwise in the interpreter, and
+    Triton 3.6 rounds twice on sm_89.
     """
-    magnitude = tl.minimum(tl.abs(values), 448.0)
-    bits = magnitude.to(tl.int32, bitcast=True)
-    # Drop 20 of the 23 mantissa bits, then move the exponent's bias from 127 to 7.
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    # Floats next to 2**14 lie 2**-9 apart, as e4m3's subnormals do, so the addition rounds.
-    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
-    code = tl.where(values != values, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
-    return (code | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    if _IS_COMPILED and tl.target_info.cuda_capability_geq(8, 9):
+        code = tl.inline_asm_elementwise(
+            "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; "
+            "cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }",
+            "=r,r,r,r,r", [values], tl.uint8, is_pure=True, pack=4,
+        )  # fmt: skip
+    else:
+        magnitude = tl.minimum(tl.abs(values), 448.0)
+        bits = magnitude.to(tl.int32, bitcast=True)
+        # Drop 20 of the 23 mantissa bits, then move the exponent's bias from 127 to 7.
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        # Floats next to 2**14 lie 2**-9 apart, as e4m3's subnormals do, so the addition rounds.
+        subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(values != values, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
+        code |= (values.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return code.to(tl.uint8)
 
 
 @triton.jit
 def _stored_form(numbers, inverse_scale, stored, saturated, QUANTISE: tl.constexpr):
     if QUANTISE:
-        # Under torch.compile, the scale comes as a double.
-        scaled = numbers.to(tl.float32) * tl.cast(inverse_scale, tl.float32)
+        scaled = numbers.to(tl.float32) * inverse_scale
         if saturated is not None:  # noqa: SIM102 - this one is decided when it is compiled
             if tl.max(((tl.abs(scaled) > _SATURATES_ABOVE) & stored).to(tl.int32)) > 0:
                 tl.atomic_or(saturated, 1, sem="relaxed")
-        if tl.target_info.cuda_capability_geq(8, 9):
-            numbers = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-        else:
-            numbers = _e4m3_bits(scaled)
+        numbers = _e4m3_bits(scaled)
     return numbers
 
 

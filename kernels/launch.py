@@ -29,8 +29,11 @@ def choose(kernels: str, device: torch.device) -> str:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Run `kernel` on the current stream of the device that holds its first argument."""
     device = args[0].device
+    # Inductor would copy the whole pool around a kernel that writes a view, and read past its end.
+    if torch.compiler.is_compiling():
+        torch.compiler.disable(launch)(kernel, grid, *args, **constants)
     # Triton launches on the current device, wherever the tensors are.
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    elif device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             kernel[grid](*args, **constants)
     else:

@@ -86,6 +86,7 @@ class Step:
         self._epoch = stepper.state.epoch
         self._rolled_back = False
 
+    @torch.compiler.disable
     @torch.no_grad()
     def attend(
         self,

@@ -191,10 +191,10 @@ class PagedAttention:
         for tokens, places in self._slot_mappings(k.shape[0], k_pages):
             new_v, v_pool = (None, None) if v is None else (v[tokens], v_pages)
             arguments = k[tokens], new_v, places, k_pages, v_pool, k_scale, v_scale
-            if self._kernels == "triton":
+            if self._kernels == "triton" and not torch.compiler.is_compiling():
                 append(*arguments)
-            else:  # the twin branches on values, which only an operator keeps out of a trace
-                ops.append(*arguments, "torch")
+            else:  # Only an operator keeps a kernel or its twin out of a trace.
+                ops.append(*arguments, self._kernels)
 
     @torch.compiler.disable
     @torch.no_grad()

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 import torch
-import triton
-import triton.language as tl
 
-from slotwise.kernels.append import FP8, _stored_form
+from ptx_emulator import emulated_gpu
+from slotwise.kernels.append import FP8
 from slotwise.kernels.sets import KERNEL_SETS
 
 
@@ -52,16 +51,15 @@ def test_every_16_bit_value_is_quantised_as_torch_rounds_it(kernels, device, dty
         torch.testing.assert_close(stored[:, 0].float(), expected, atol=0, rtol=0, equal_nan=True)
 
 
-@triton.jit
-def _quantise(codes, numbers, inverse_scale):
-    tl.store(codes, _stored_form(tl.load(numbers), tl.load(inverse_scale), True, None, True))
-
-
-@pytest.mark.compiled
-def test_a_scale_may_come_as_a_double_as_inductor_passes_it(device):
-    codes, numbers = torch.zeros(1, device=device).byte(), torch.tensor([-3.0], device=device)
-    _quantise[(1,)](codes, numbers, torch.tensor([0.5], dtype=torch.float64, device=device))
-    assert codes.view(FP8).float().tolist() == [-1.5]
+@pytest.mark.emulator
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_each_card_rounds_once(capability):
+    values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(64, 1, 1024)
+    ours, twins = torch.zeros(2, 2, 64, 1, 1, 1024).to(FP8)
+    with emulated_gpu(capability=capability, flashinfer=False):
+        for kernels, pool in ("triton", ours), ("torch", twins):
+            KERNEL_SETS[kernels].append(values, values, torch.arange(64), *pool, 0.037, 3.3)
+    torch.testing.assert_close(ours.float(), twins.float(), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

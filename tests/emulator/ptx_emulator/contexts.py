@@ -15,11 +15,12 @@ FALL_BACKS = "decoding with|prefilling with|decoding eagerly|using torch attenti
 def emulated_gpu(
     *, seed: int = 0, fair: bool = False, capability: int = 90, flashinfer: bool = True
 ) -> Iterator[None]:
-    """Inside, Triton kernels and FlashInfer calls on CPU tensors run their compiled GPU code.
+    """Inside, Triton, FlashInfer and torch.compile run their GPU code on CPU tensors.
 
     `seed` shuffles blocks, warps and atomics. With `fair`, warps take short turns; without, each
     runs until it must wait. `capability` is Triton's target. FlashInfer takes seconds to import.
     """
+    from .inductor import emulated_inductor
     from .triton_driver import emulated_triton
 
     with contextlib.ExitStack() as stack:
@@ -29,6 +30,7 @@ def emulated_gpu(
             stack.enter_context(emulated_flashinfer())
         stack.enter_context(pretend_card())
         stack.enter_context(emulated_triton(capability))
+        stack.enter_context(emulated_inductor())
         stack.enter_context(native.scheduled(seed, fair))
         yield
 

@@ -1,6 +1,7 @@
 """What a CUDA graph does: record launches and torch operations, and replay them without Python."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,11 +10,17 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 _WAITS_FOR_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
+_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _recording: list["Graph"] = []
 
 
 def capturing(*_: object) -> bool:
     return bool(_recording)
+
+
+def is_a_launch(op: Any) -> bool:
+    """A view or an allocation gives a GPU nothing to do."""
+    return not op.is_view and not re.search("empty|_unsafe_view", op.name())
 
 
 def submit(launch: Callable[[], Any]) -> Any:
@@ -31,13 +38,18 @@ class Graph(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.work: list[Callable[[], Any]] = []
+        self.operators: list[str] = []  # torch's, each of which would be a launch
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Compiled code runs as it is, and its launches are recorded."""
+        return True
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         _recording.append(self)
         try:
-            # For a CPU, torch.compile writes C++, whose work no recording would see.
-            with torch.compiler.set_stance("force_eager"), self:
+            with self:
                 yield
         finally:
             _recording.pop()
@@ -50,6 +62,9 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.overloadpacket.__name__ in _WAITS_FOR_THE_DEVICE:
             raise RuntimeError(f"a graph cannot hold {op}, which waits for the device")
+        if op.namespace.startswith("slotwise"):  # A graph holds its launches, and not its Python.
+            with self:
+                return op.redispatch(_CPU, *args, **kwargs or {})
         first = op(*args, **kwargs or {})
 
         def again() -> None:
@@ -60,4 +75,6 @@ class Graph(TorchDispatchMode):
                     kept.copy_(result)
 
         self.work.append(again)
+        if is_a_launch(op):
+            self.operators.append(op.name())
         return first
