@@ -7,7 +7,7 @@ HOST_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 TEST := OMP_NUM_THREADS=1 PYTEST_XDIST_AUTO_NUM_WORKERS=2
 PYTEST := -m pytest -q -n auto -m "not verbs"
 EMULATED := tests/emulator tests/kernels tests/kvcache tests/serving/test_flashinfer.py tests/test_docs.py \
-	tests/serving/streaming/test_cached_experts.py
+	tests/serving/streaming/test_cached_experts.py tests/serving/engine/test_counts.py
 ON_FLOORS := tests/kernels/test_compile.py tests/kernels/test_moe_compiles.py tests/kernels/test_schedule.py \
 	tests/kvcache/attention/flashinfer tests/kvcache/test_graph.py tests/serving/models \
 	tests/serving/drop_in/test_attach.py tests/serving/engine/test_engine.py \
@@ -19,7 +19,7 @@ ENGINES := sglang vllm
 IN_ENGINE = $(TEST) PYTHONDONTWRITEBYTECODE= .venv-$*/bin/python -m pytest -q
 
 .PHONY: run run-moe run-emulated test test-emulated test-servers test-floors test-engines test-engines-ci
-.PHONY: lint typecheck stress sweep bench figures gpu-check gpu-wheels
+.PHONY: lint typecheck stress sweep counts bench figures gpu-check gpu-wheels
 
 run: .venv/installed
 	$(BIN)/slotwise generate --max-new-tokens 64 "Explain in two sentences why the sky is blue."
@@ -85,6 +85,9 @@ stress: .venv/installed
 
 sweep: .venv/installed
 	$(BIN)/python -m tests.sweep $(ARGS)
+
+counts: .venv/installed
+	$(BIN)/python -m pytest -q --emulated --counts tests/kernels/test_counts.py tests/serving/engine/test_counts.py
 
 bench: .venv/installed
 	$(BIN)/python -m pytest -q -s --timeout 0 -m "not sweep" $(or $(ARGS),bench)

@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from slotwise.kernels.append import FP8
 from slotwise.kernels.launch import ceil_div
-from slotwise.kvcache.attention.layer import LAYOUTS
+from slotwise.kvcache.attention.layer import LAYOUTS, LayerSpec, check_storage
 from slotwise.kvcache.attention.pools import Pages
 from slotwise.kvcache.checks import (
     FLOAT_DTYPES,
@@ -68,9 +67,7 @@ def random_batch(
         )
     whole_number("head_dim", head_dim, 1)
     whole_number("page_size", page_size, 1)
-    one_of("dtype", dtype, FLOAT_DTYPES)
-    one_of("kv_dtype", kv_dtype or dtype, (dtype, FP8))
-    one_of("layout", layout, LAYOUTS)
+    check_storage(dtype, kv_dtype, layout)
     device = checked_device(device)
     generator = torch.Generator(device).manual_seed(seed)
 
@@ -131,13 +128,14 @@ def reference_attention(
             f"in layout {layout} a page holds {k_pages.shape[1]} tokens, "
             f"but the metadata says {metadata.page_size}"
         )
+    spec = LayerSpec(k_pages.shape[2], k_pages.shape[3], window, soft_cap)
     kv_lens, indptr = metadata.lengths().tolist(), metadata.paged_kv_indptr.tolist()
     starts = list(range(len(kv_lens) + 1)) if qo_indptr is None else qo_indptr.tolist()
     qo_lens = [end - start for start, end in itertools.pairwise(starts)]
     if qo_indptr is None:  # The query of an empty row is padding.
         qo_lens = [min(length, 1) for length in kv_lens]
     _checked_lengths(qo_lens, kv_lens)
-    shape = max(starts[-1], len(q)), None, k_pages.shape[3]
+    shape = max(starts[-1], len(q)), None, spec.head_dim
     check_tensor("q", q, shape, (*FLOAT_DTYPES, torch.float64), k_pages.device)
 
     out = q.new_zeros(*q.shape[:2], v_pages.shape[3], dtype=torch.float64)
@@ -147,7 +145,7 @@ def reference_attention(
             indices = metadata.paged_kv_indices[indptr[row] : indptr[row + 1]]
             k, v = (pool[indices].flatten(0, 1)[:kv_len].double() for pool in (k_pages, v_pages))
             k, v = k * k_scale, v * v_scale
-            out[own], _ = dense_attention_and_lse(q[own], k, v, scale, window, soft_cap)
+            out[own], _ = dense_attention_and_lse(q[own], k, v, scale, spec.window, spec.soft_cap)
     return out
 
 

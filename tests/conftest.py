@@ -27,6 +27,15 @@ elif not HAS_GPU:
 def pytest_addoption(parser):
     parser.addoption("--emulated", action="store_true", help="run the GPU path on the emulator")
     parser.addoption("--emulator-seed", type=int, default=0, help="shuffles blocks and warps")
+    parser.addoption("--counts", action="store_true", help="print each count beside its budget")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("counts"):
+        terminalreporter.section("counted on the emulator: these are not times")
+        reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+        for what, text in (row for report in reports for row in report.user_properties):
+            terminalreporter.line(f"{what:<76}{text}")
 
 
 def pytest_configure():
@@ -57,6 +66,18 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def device():
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def budget(request):
+    """`budget(what, count, at_most=...)` checks an exact count, which `--counts` also prints."""
+
+    def check(what, count, *, at_least=None, at_most=None):
+        limit = f"≥ {at_least:,}" if at_most is None else f"≤ {at_most:,}"
+        request.node.user_properties.append((what, f"{round(count, 2):>10,}  {limit}"))
+        assert count >= at_least if at_most is None else count <= at_most, what
+
+    return check
 
 
 @pytest.fixture(params=[pytest.param("triton", marks=pytest.mark.compiled), "torch"])
