@@ -15,7 +15,8 @@ from bench.conftest import PACKAGES, hardware
 from bench.kernels.ratios import table
 from bench.kernels.setting import CALLS, GPU_PATH, ROUNDS, SMALL
 from bench.peers import recorded
-from tests.conftest import EMULATED, HAS_GPU
+from bench.rehearsal import rehearsing
+from tests.conftest import HAS_GPU
 
 OPTIONS = {
     "batch": "requests; for sampling and MoE, tokens",
@@ -52,7 +53,7 @@ def pytest_generate_tests(metafunc):
     shapes = {}
     for default in metafunc.definition.get_closest_marker("shapes").args:
         shape = dict(default)
-        if not HAS_GPU:
+        if rehearsing() or not HAS_GPU:
             shape |= {name: min(shape[name], SMALL[name]) for name in SMALL.keys() & shape}
         shape |= {name: given[name] for name in given.keys() & shape}
         if "kv_len" in given:
@@ -117,7 +118,7 @@ def measure(request, benchmark, device):
 
         one_round()
         assert is_right(*results), f"{side} gave a wrong result"
-        if EMULATED:  # Its times mean nothing.
+        if rehearsing():  # Its times would mean nothing.
             benchmark.skipped = True
             return
         benchmark.group = f"{work}: {name_of(shape)}"

@@ -53,7 +53,7 @@ class LatentBatch(PagedBatch):
 
 @sides(on_gpu=["FA2"])
 @pytest.mark.shapes(
-    *(shape | {"qo_heads": heads} for shape in DECODE_SHAPES[:4] for heads in (128, 16)),
+    *(shape | {"qo_len": 1, "qo_heads": heads} for shape in DECODE_SHAPES[:4] for heads in (128, 16)),
     DECODE_SHAPES[1] | {"qo_len": 4, "qo_heads": 16},
 )
 def test_mla(measure, device, shape, side):
