@@ -75,7 +75,8 @@ typecheck: | .venv/installed
 		-p slotwise.kernels -p slotwise.kvcache -p slotwise.rdma -p slotwise.serving
 
 stress: .venv/installed
-	$(BIN)/python -m pytest -q -m slow tests/kernels tests/kvcache tests/serving/streaming
+	$(BIN)/python -m pytest -q -m slow tests/kernels tests/kvcache tests/serving/streaming \
+		tests/serving/engine/test_counts.py
 	$(BIN)/python -m pytest -q -m slow --emulated $(EMULATED)
 	$(BIN)/python -m tests.stress.cache
 	$(BIN)/python -m tests.stress.engine

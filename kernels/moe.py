@@ -163,7 +163,7 @@ def _depth(matrices: Matrices) -> int:
     a_column = weight.itemsize * weight.shape[-1] / matrices.shape[1]
     if scale is not None:
         a_column += scale.itemsize / (columns & -columns)
-    return next((depth for depth in (128, 64) if depth * a_column <= 136), 32)
+    return next((depth for depth in (128, 64) if depth * a_column <= 128), 32)
 
 
 def _are_interleaved(gate: Matrices, up: Matrices) -> bool:

@@ -172,7 +172,8 @@ def add_product(
             codes += (8 - zeros.to(tl.float32)).to(DTYPE)[:, :, None]
         if RUN == BLOCK_K:  # There are fewer sums than weights, and scaling them rounds less.
             tile = in_unpacked_order(codes.reshape(ROWS, BLOCK_K), SCHEME)
-            sums += _dot(tile, x, tl.zeros_like(sums)) * scales
+            # Without the reshape, Triton 3.6 loads a row's scale again for each of its sums.
+            sums += _dot(tile, x, tl.zeros_like(sums)) * scales.reshape(ROWS)[:, None]
         else:
             tile = (codes * scales.to(DTYPE)[:, :, None]).reshape(ROWS, BLOCK_K).to(x.dtype)
             sums = _dot(in_unpacked_order(tile, SCHEME), x, sums)

@@ -46,7 +46,7 @@ MOE_AT_BATCH_1 = {
         "mxfp4": (7.3, 5.1),
     },
 }
-MOE_AT_BATCH_32 = {"dense": 2.4, "fp8": 5.4, "int4": 5.0, "nvfp4": 6.0, "mxfp4": 5.7}
+MOE_AT_BATCH_32 = {"dense": 2.4, "fp8": 6.0, "int4": 5.0, "nvfp4": 6.0, "mxfp4": 5.7}
 
 
 def total(launches, count):

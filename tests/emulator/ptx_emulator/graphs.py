@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 _WAITS_FOR_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
+# A replay has no forward pass, so the launches inside these are recorded in their place.
+_NEEDS_A_FORWARD_PASS = {"slotwise_internal::attend", "slotwise_internal::hand_over_latent"}
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _recording: list["Graph"] = []
 
@@ -62,7 +64,7 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.overloadpacket.__name__ in _WAITS_FOR_THE_DEVICE:
             raise RuntimeError(f"a graph cannot hold {op}, which waits for the device")
-        if op.namespace.startswith("slotwise"):  # A graph holds its launches, and not its Python.
+        if op.name() in _NEEDS_A_FORWARD_PASS:
             with self:
                 return op.redispatch(_CPU, *args, **kwargs or {})
         first = op(*args, **kwargs or {})
