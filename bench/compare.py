@@ -130,8 +130,3 @@ def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
 
 def rounded(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def markdown_table(heading: tuple, rows: list[tuple]) -> str:
-    lines = heading, ("---",) * len(heading), *rows
-    return "".join(f"|{'|'.join(map(str, line))}|\n" for line in lines)

@@ -5,13 +5,17 @@ import itertools
 import json
 from collections import defaultdict
 
-from bench.compare import markdown_table
 from bench.kernels import ratios
 from bench.result_files import RESULTS, ROOT, current_figures, current_invocations
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 MARK = "<!-- `make figures` writes everything below this line. -->\n"
 PLOTTED, PLOT = "bench/moe/test_cache_sizes.py", "moe-cache-size.svg"
+
+
+def markdown_table(heading, rows):
+    lines = heading, ("---",) * len(heading), *rows
+    return "".join(f"|{'|'.join(map(str, line))}|\n" for line in lines)
 
 
 def table(figures):
@@ -62,7 +66,8 @@ def kernel_tables():
         names = "; ".join(f"{name} {version}" for name, version in versions.items())
         yield f"### `bench/kernels` on {card}\n"
         yield f"{names}; {runs[-1]['datetime'][:10]}. Saved runs: {len(runs)}.\n"
-        yield ratios.table([case for run in runs for case in run["benchmarks"]])
+        cases = [case for run in runs for case in run["benchmarks"]]
+        yield markdown_table(ratios.HEADING, ratios.rows(cases))
 
 
 def page():

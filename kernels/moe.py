@@ -97,11 +97,11 @@ def _project(
 
     n = part * BLOCK_N + tl.arange(0, BLOCK_N)
     if GATED:
-        gates = tl.sum(gates.reshape(SPLITS, ROWS, BLOCK_M), 0)
+        gates = tl.sum(tl.reshape(gates, SPLITS, ROWS, BLOCK_M), 0)
     if INTERLEAVED:
-        gates, ups = gates.reshape(BLOCK_N, 2, BLOCK_M).permute(0, 2, 1).split()
+        gates, ups = tl.reshape(gates, BLOCK_N, 2, BLOCK_M).permute(0, 2, 1).split()
     else:
-        ups = tl.sum(ups.reshape(SPLITS, ROWS, BLOCK_M), 0)
+        ups = tl.sum(tl.reshape(ups, SPLITS, ROWS, BLOCK_M), 0)
     ups = finish_sums(ups, up, slot, tl.minimum(n, N - 1), STRIDES)
     if GATED:
         gates = finish_sums(gates, gate, slot, tl.minimum(n, N - 1), STRIDES)
@@ -158,12 +158,12 @@ def choose_tiling(
 
 
 def _depth(matrices: Matrices) -> int:
-    """The columns of which four stages of 64 rows, with their scales, fit in sm_86's 99 KiB."""
+    """Columns a step, so that four stages of 64 rows and their scales fit in sm_86's 99 KiB."""
     weight, scale, columns = matrices.weight, matrices.scale, matrices.block[1]
-    a_column = weight.itemsize * weight.shape[-1] / matrices.shape[1]
+    bytes_a_weight = weight.itemsize * weight.shape[-1] / matrices.shape[1]
     if scale is not None:
-        a_column += scale.itemsize / (columns & -columns)
-    return next((depth for depth in (128, 64) if depth * a_column <= 128), 32)
+        bytes_a_weight += scale.itemsize / (columns & -columns)
+    return next((depth for depth in (128, 64) if depth * bytes_a_weight <= 128), 32)
 
 
 def _are_interleaved(gate: Matrices, up: Matrices) -> bool:

@@ -3,10 +3,12 @@
 import itertools
 
 import numpy as np
+import pytest
 import torch
 
 from bench.kernels.setting import COPIES
 from bench.peers import DTYPE, PAGE_SIZE, scratch
+from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kvcache import LayerSpec, PagedAttention
 from slotwise.kvcache.testing import random_batch, reference_attention
 
@@ -62,6 +64,10 @@ class PagedBatch:
     def paged_attention(self, rows=None, **options):
         sizes = self.q.shape[1], PAGE_SIZE, rows or len(self.kv_lens), max(self.kv_lens)
         return PagedAttention(self.spec, *sizes, DTYPE, self.device, **options)
+
+    def skip_if_a_prefill(self):
+        if self.qo_len > MAX_TOKENS_PER_ROW:
+            pytest.skip(f"a decode step has at most {MAX_TOKENS_PER_ROW} queries a request")
 
     def freshly_planned(self):
         """FA2's `run`, after FlashInfer's own `plan` for these very lengths."""

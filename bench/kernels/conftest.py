@@ -12,7 +12,7 @@ import torch
 
 from bench.compare import OURS
 from bench.conftest import PACKAGES, hardware
-from bench.kernels.ratios import table
+from bench.kernels import ratios
 from bench.kernels.setting import CALLS, GPU_PATH, ROUNDS, SMALL
 from bench.peers import recorded
 from bench.rehearsal import rehearsing
@@ -58,17 +58,23 @@ def pytest_generate_tests(metafunc):
         shape |= {name: given[name] for name in given.keys() & shape}
         if "kv_len" in given:
             shape.pop("spread", None)
-        if "qo_len" in shape:
+        if "qo_len" in given.keys() & shape and "kv_len" not in given:
+            shape["kv_len"] = max(shape["kv_len"], shape["qo_len"])
+        elif "qo_len" in shape.keys() - given:
             shape["qo_len"] = min(shape["qo_len"], shape["kv_len"])
         shapes[name_of(shape)] = shape
     metafunc.parametrize("shape", shapes.values(), ids=shapes)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    """Only the cases that are selected must be possible."""
     for item in items:
         shape = item.callspec.params["shape"] if item.get_closest_marker("shapes") else {}
         if shape.get("qo_heads", 0) % shape.get("kv_heads", 1):
             raise pytest.UsageError(f"--qo-heads is no multiple of --kv-heads in {name_of(shape)}")
+        if shape.get("qo_len", 0) > shape.get("kv_len", 0):
+            raise pytest.UsageError(f"--qo-len is more than --kv-len in {name_of(shape)}")
         if shape.get("top_k", 0) > shape.get("experts", 0):
             raise pytest.UsageError(f"--top-k is more than --experts in {name_of(shape)}")
 
@@ -146,4 +152,7 @@ def pytest_benchmark_update_machine_info(machine_info):
 def pytest_terminal_summary(terminalreporter, config):
     if measured := config.stash.get(MEASURED, None):
         terminalreporter.section(f"{hardware()}: timed {TIMED}")
-        terminalreporter.write(table(measured))
+        rows = [ratios.HEADING, *ratios.rows(measured)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            terminalreporter.line("  ".join(map(str.ljust, row, widths)).rstrip())

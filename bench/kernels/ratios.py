@@ -2,30 +2,28 @@
 
 from collections import defaultdict
 
-from bench.compare import OURS, markdown_table, rounded
+from bench.compare import OURS, rounded
+
+HEADING = "Work", "Shape", "µs", "Rate", "Our time over the peer's"
 
 
-def table(cases):
+def rows(cases):
     """`cases` are as pytest-benchmark saves them."""
     groups = defaultdict(dict)
     for case in cases:
         groups[case["group"]][case["params"]["side"]] = case
-    rows = []
     for group, by_side in groups.items():
         for side in [OURS] if OURS in by_side else by_side:
             case, (work, _, shape) = by_side[side], group.partition(": ")
             unit = "TFLOP/s" if "TFLOP/s" in case["extra_info"] else "GB/s"
             peers = [peer for name, peer in by_side.items() if side == OURS != name]
-            rows.append(
-                (
-                    work if side == OURS else f"{work}, by {side}",
-                    shape.replace(",", " "),
-                    rounded(1e6 * case["stats"]["median"]),
-                    f"{rounded(case['extra_info'][unit])} {unit}",
-                    "; ".join(against(case["stats"], peer) for peer in peers),
-                )
+            yield (
+                work if side == OURS else f"{work}, by {side}",
+                shape.replace(",", " "),
+                rounded(1e6 * case["stats"]["median"]),
+                f"{rounded(case['extra_info'][unit])} {unit}",
+                "; ".join(against(case["stats"], peer) for peer in peers),
             )
-    return markdown_table(("Work", "Shape", "µs", "Rate", "Our time over the peer's"), rows)
 
 
 def against(ours, peer):

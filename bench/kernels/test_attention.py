@@ -43,8 +43,9 @@ def with_a_row_for_each_token(batch):
 def test_verify(measure, device, shape, side):
     """A token and its drafts. Flattened, each of them is a request of our plain decode."""
     batch = PagedBatch(shape, device)
-    ways = {OURS: planned, "flattened": with_a_row_for_each_token}
-    attend = ways.get(side, PagedBatch.freshly_planned)(batch)
+    batch.skip_if_a_prefill()
+    planners = {OURS: planned, "flattened": with_a_row_for_each_token}
+    attend = planners.get(side, PagedBatch.freshly_planned)(batch)
     call, target = batch.layer_by_layer(attend), 1.03 if side == "FA2" else 1
     measure(call, batch.is_attention, nbytes=batch.kv_bytes, target=target)
 

@@ -53,11 +53,12 @@ class LatentBatch(PagedBatch):
 
 @sides(on_gpu=["FA2"])
 @pytest.mark.shapes(
-    *(shape | {"qo_len": 1, "qo_heads": heads} for shape in DECODE_SHAPES[:4] for heads in (128, 16)),
+    *(shape | {"qo_len": 1, "qo_heads": n} for shape in DECODE_SHAPES[:4] for n in (128, 16)),
     DECODE_SHAPES[1] | {"qo_len": 4, "qo_heads": 16},
 )
 def test_mla(measure, device, shape, side):
     batch = LatentBatch(shape, device)
+    batch.skip_if_a_prefill()
     if side == OURS:
         # With "auto", timing might choose FA3's kernel, and more than the plans would differ.
         attention = batch.paged_attention(decode="device" if GPU_PATH else "auto")

@@ -73,6 +73,8 @@ class Layer:
 @shapes
 def test_moe(measure, device, shape, side):
     """The peers are transformers' `grouped_mm`, and a copy that moves as many bytes."""
+    if side == "grouped_mm" and (shape["hidden_size"] % 8 or shape["intermediate_size"] % 8):
+        pytest.skip("grouped_mm needs sizes that are multiples of 8")
     layer = Layer("dense", shape, device)
     if side == "copy":
         sources, copies = torch.rand(2, COPIES, layer.nbytes // 8, device=device)
