@@ -238,8 +238,8 @@ def run_stages(run, paths):
     run.stage("build FlashInfer", build, run.share(0.35))
     if chosen(HEADLINE):
         run.pytest(HEADLINE, ["-s", HEADLINE], run.share(0.25))
-    if chosen(KERNELS) or any(path.is_relative_to(ROOT / KERNELS) for path in paths):
-        files = [path for path in paths if path.is_relative_to(ROOT / KERNELS)] or [KERNELS]
+    within = [path for path in paths if path.is_relative_to(ROOT / KERNELS)]
+    if files := [KERNELS] if chosen(KERNELS) else within:
         saving = f"--benchmark-storage={run.results / 'kernels'}", "--benchmark-save=gpu-check"
         run.pytest(KERNELS, [*files, *saving], run.share(0.3))
     if chosen(AGAINST_STOCK):

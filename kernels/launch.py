@@ -30,7 +30,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     """Run `kernel` on the current stream of the device that holds its first argument."""
     device = args[0].device
     # Inductor would copy the whole pool around a kernel that writes a view, and read past its end.
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         torch.compiler.disable(launch)(kernel, grid, *args, **constants)
     # Triton launches on the current device, wherever the tensors are.
     elif device.type == "cuda" and device.index != torch.cuda.current_device():

@@ -55,6 +55,13 @@ def test_a_compiled_append_writes_only_its_tokens(flashinfer, appending, is_join
     assert max(launch.stores.bytes for launch in launches) <= new.nbytes
 
 
+def test_a_kernel_runs_while_another_thread_compiles(flashinfer, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)  # which all threads share
+    new, pool = torch.ones(2, 2, 2, 64), torch.zeros(2, 4, 16, 2, 64)
+    by_the_kernel(None)(*new, pool)
+    assert pool.sum() == new.sum()
+
+
 def test_a_compiled_layer_attends_with_the_same_launches(flashinfer):
     (q, k, v), results = torch.randn(3, 2, 2, 64).bfloat16(), []
     for wrap in lambda layer: layer, torch.compile:
