@@ -52,6 +52,7 @@ def _project(
     STRIDES: tl.constexpr, SCHEME: tl.constexpr, SCALE_BLOCK: tl.constexpr,
     GATED: tl.constexpr, INTERLEAVED: tl.constexpr, ACTIVATION: tl.constexpr, FEW: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLITS: tl.constexpr,
+    num_stages: tl.constexpr,
 ):  # fmt: skip
     """`BLOCK_N` outputs for one tile of pairs. `gate` and `up` are `Matrices.pointers`.
 
@@ -84,7 +85,8 @@ def _project(
     WHOLE: tl.constexpr = K % (SPLITS * BLOCK_K) == 0
     ups = tl.zeros((SPLITS * ROWS, BLOCK_M), tl.float32)
     gates = ups if GATED else None
-    for step in range(0, (K + BLOCK_K - 1) // BLOCK_K, SPLITS):
+    # Triton fetches ahead only what feeds a product, unless the loop names its stages.
+    for step in tl.range(0, (K + BLOCK_K - 1) // BLOCK_K, SPLITS, num_stages=num_stages):
         k = (step + right // BLOCK_M)[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         x = tl.load(inputs + k, pair_of_input >= 0 if WHOLE else (pair_of_input >= 0) & (k < K), 0)
         x, steps = in_unpacked_order(x, SCHEME), step + left // ROWS
@@ -150,7 +152,8 @@ def choose_tiling(
         return Tiling(16, 32, 32, 1, 4, 2)
     pairs, depth = tokens * top_k, _depth(matrices)
     if pairs <= FEW_PAIRS:  # thin tiles, so that one token's experts reach every multiprocessor
-        splits = 2 if matrices.shape[1] >= 1024 else 1
+        # Split, a transposed matrix would be read from shared memory one number at a time.
+        splits = 2 if matrices.shape[1] >= 1024 and matrices.weight.stride(-1) == 1 else 1
         return Tiling(1 if tokens == 1 else 8, 32 // splits, min(2 * depth, 128), splits, 2, 4)
     # Twice an expert's fair share, since its second tile would read its weights again.
     size = min(max(power_of_two(ceil_div(2 * pairs, num_experts)), 16), 64)

@@ -139,10 +139,11 @@ def test_interleaved_experts_are_loaded_16_bytes_at_a_time(budget):
     both = torch.stack([gate.weight.mT, up.weight.mT], dim=-1).flatten(2).mT
     down = Matrices(down.weight.mT.contiguous().mT)
     experts = moe.Experts(Matrices(both[:, 0::2]), Matrices(both[:, 1::2]), down)
-    (launch, *_), _ = count_layer(experts, tokens=1)
+    (launch, *_), a_weight = count_layer(experts, tokens=1)
     # A request for 16 bytes in each lane moves 512. The inputs take some requests too.
-    name = "MoE as gpt-oss stores it, batch 1: bytes of weights a load request"
-    budget(name, both.nbytes / launch.loads.requests, at_least=400)
+    name, a_request = "MoE as gpt-oss stores it, batch 1", both.nbytes / launch.loads.requests
+    budget(f"{name}: bytes of weights a load request", a_request, at_least=400)
+    budget(f"{name}: instructions a weight", a_weight, at_most=2.0)
 
 
 def count_cutoffs(logits, top_k):
