@@ -82,7 +82,7 @@ def test_a_steady_step_has_no_upload_and_no_read_back(recorder):
     engine.step()
     (step,) = recorder.recordings
     assert (step["uploads"], step["read_backs"]) == (0, 0)
-    assert step["launches"] == 2 + 2 + 3 + 2  # pages, appends, sampling, accepting and retiring
+    assert step["launches"] == 2 + 2 + 4 + 2  # pages, appends, sampling, accepting and retiring
     with Traffic() as burst:
         engine.step()
     assert (burst.counts["uploads"], burst.counts["read_backs"]) == (0, 1)
