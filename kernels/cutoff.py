@@ -104,8 +104,9 @@ def _take_candidates(logits, tops, top, best_groups, candidates, VOCABULARY: tl.
 @triton.jit
 def _compact(values, is_kept, scratch, PADDING: tl.constexpr, SIZE: tl.constexpr):
     """The first `SIZE` values that are kept, and the number of all that are."""
-    index, count = tl.cumsum(is_kept.to(tl.int32)) - 1, tl.sum(is_kept.to(tl.int32))
-    tl.store(scratch + index, values, is_kept & (index < SIZE))
+    index = tl.where(is_kept, tl.cumsum(is_kept.to(tl.int32)) - 1, SIZE).to(tl.int64)
+    count = tl.sum(is_kept.to(tl.int32))
+    tl.store(scratch + index, values, index < SIZE)
     tl.debug_barrier()  # Other warps of this program read what each one stored.
     return tl.load(scratch + tl.arange(0, SIZE), tl.arange(0, SIZE) < count, other=PADDING), count
 

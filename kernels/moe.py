@@ -154,7 +154,7 @@ def choose_tiling(
     if pairs <= FEW_PAIRS:  # thin tiles, so that one token's experts reach every multiprocessor
         # Split, a transposed matrix would be read from shared memory one number at a time.
         splits = 2 if matrices.shape[1] >= 1024 and matrices.weight.stride(-1) == 1 else 1
-        return Tiling(1 if tokens == 1 else 8, 32 // splits, min(2 * depth, 128), splits, 2, 4)
+        return Tiling(1 if tokens == 1 else 4, 32 // splits, min(2 * depth, 128), splits, 2, 4)
     # Twice an expert's fair share, since its second tile would read its weights again.
     size = min(max(power_of_two(ceil_div(2 * pairs, num_experts)), 16), 64)
     return Tiling(size, 64, min(depth, 64) if size == 64 else depth, 1, 4, 4)
