@@ -80,16 +80,18 @@ def _project(
     if N % BLOCK_N:  # only then, as it hides from Triton that a transposed matrix's rows adjoin
         rows = tl.minimum(rows, (N << INTERLEAVED) - 1)
     pair = pair.to(tl.int64)[None, :]
-    pair_of_input = tl.broadcast_to(pair, SPLITS, BLOCK_M).reshape(SPLITS * BLOCK_M, 1)
-    inputs += pair_of_input // PAIRS_PER_INPUT * K
+    pair_of_column = tl.broadcast_to(pair, SPLITS, BLOCK_M).reshape(1, SPLITS * BLOCK_M)
+    inputs += pair_of_column // PAIRS_PER_INPUT * K
     WHOLE: tl.constexpr = K % (SPLITS * BLOCK_K) == 0
     ups = tl.zeros((SPLITS * ROWS, BLOCK_M), tl.float32)
     gates = ups if GATED else None
     # Triton fetches ahead only what feeds a product, unless the loop names its stages.
     for step in tl.range(0, (K + BLOCK_K - 1) // BLOCK_K, SPLITS, num_stages=num_stages):
-        k = (step + right // BLOCK_M)[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        x = tl.load(inputs + k, pair_of_input >= 0 if WHOLE else (pair_of_input >= 0) & (k < K), 0)
-        x, steps = in_unpacked_order(x, SCHEME), step + left // ROWS
+        k = (step + right // BLOCK_M)[None, :] * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+        x = tl.load(
+            inputs + k, pair_of_column >= 0 if WHOLE else (pair_of_column >= 0) & (k < K), 0
+        )
+        x, steps = in_unpacked_order(x, 0, SCHEME), step + left // ROWS
         if not INTERLEAVED:
             ups = add_product(ups, x, up, slot, rows, steps, K, STRIDES, SCHEME, SCALE_BLOCK, WHOLE)
         if GATED:

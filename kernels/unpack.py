@@ -145,7 +145,7 @@ def add_product(
     not. The global scale is left to `finish_sums`.
     """
     ROWS: tl.constexpr = rows.shape[0]
-    BLOCK_K: tl.constexpr = x.shape[1]
+    BLOCK_K: tl.constexpr = x.shape[0]
     rows, steps = rows[:, None], steps[:, None]
     if SCHEME == "dense":
         columns = steps * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
@@ -171,42 +171,46 @@ def add_product(
             zeros = _load(pointers, 2, slot, i, j, inside, STRIDES, ALL_INSIDE)
             codes += (8 - zeros.to(tl.float32)).to(DTYPE)[:, :, None]
         if RUN == BLOCK_K:  # There are fewer sums than weights, and scaling them rounds less.
-            tile = in_unpacked_order(codes.reshape(ROWS, BLOCK_K), SCHEME)
+            tile = in_unpacked_order(codes.reshape(ROWS, BLOCK_K), 1, SCHEME)
             # Without the reshape, Triton 3.6 loads a row's scale again for each of its sums.
             sums += _dot(tile, x, tl.zeros_like(sums)) * scales.reshape(ROWS)[:, None]
         else:
             tile = (codes * scales.to(DTYPE)[:, :, None]).reshape(ROWS, BLOCK_K).to(x.dtype)
-            sums = _dot(in_unpacked_order(tile, SCHEME), x, sums)
+            sums = _dot(in_unpacked_order(tile, 1, SCHEME), x, sums)
     return sums
 
 
 @triton.jit
 def _dot(weights, x, sums):
     """If `x` holds its inputs once for each split of K, each split has a product of its own."""
-    SPLITS: tl.constexpr = x.shape[0] // sums.shape[1]
+    SPLITS: tl.constexpr = x.shape[1] // sums.shape[1]
     if SPLITS == 1:
-        sums = tl.dot(weights, x.T, sums, input_precision="ieee")
+        sums = tl.dot(weights, x, sums, input_precision="ieee")
     else:
         weights = weights.reshape(SPLITS, weights.shape[0] // SPLITS, weights.shape[1])
-        x = x.reshape(SPLITS, sums.shape[1], x.shape[1]).permute(0, 2, 1)
+        x = x.reshape(x.shape[0], SPLITS, sums.shape[1]).permute(1, 0, 2)
         split = sums.reshape(SPLITS, weights.shape[1], sums.shape[1])
         sums = tl.dot(weights, x, split, input_precision="ieee").reshape(sums.shape)
     return sums
 
 
 @triton.jit
-def in_unpacked_order(tile, SCHEME: tl.constexpr):
-    """Reorders the columns so that no code moves once it is unpacked. A product stays the same.
+def in_unpacked_order(tile, K_AXIS: tl.constexpr, SCHEME: tl.constexpr):
+    """Reorders K so that no code moves once it is unpacked. A product stays the same.
 
     Tensor cores take two adjacent columns from one register, which `_codes` fills from the two
     halves of a word. How many columns in a row Triton gives a thread varies, so a word's pairs go
     far apart, where they all reach the thread that loaded it.
     """
-    if SCHEME != "dense":
-        PAIRS: tl.constexpr = 2 if SCHEME == "fp8" else 4
-        halves = tile.reshape(tile.shape[0], tile.shape[1] // PAIRS, PAIRS)
-        tile = halves.permute(0, 2, 1).reshape(tile.shape)
-    return tile
+    PAIRS: tl.constexpr = 2 if SCHEME == "fp8" else 4
+    HALVES: tl.constexpr = tile.shape[K_AXIS] // PAIRS
+    if SCHEME == "dense":
+        parts = tile
+    elif K_AXIS == 0:  # Triton 3.6 fails on sm_100 if the inputs are transposed afterwards.
+        parts = tile.reshape(HALVES, PAIRS, tile.shape[1]).permute(1, 0, 2)
+    else:
+        parts = tile.reshape(tile.shape[0], HALVES, PAIRS).permute(0, 2, 1)
+    return parts.reshape(tile.shape)
 
 
 @triton.jit

@@ -43,6 +43,11 @@ def test_many_scales_still_fit_in_a_small_cards_shared_memory(scheme, pytestconf
     assert max(variant["shared_bytes"] for variant in found["_project"]) <= 99 * 1024
 
 
+@pytest.mark.parametrize("capability", ["90", "100"])
+def test_four_bits_compile_for_the_tensor_cores_of_a_large_batch(capability, pytestconfig):
+    assert len(compiled(capability, "int4", [32], pytestconfig.rootpath)["_project"]) == 2
+
+
 def test_a_transposed_matrix_is_not_read_one_number_at_a_time(pytestconfig):
     found = compiled("90", "dense transposed", [1], pytestconfig.rootpath)
     assert ["ld16" in variant["accesses"] for variant in found["_project"]] == [False, False]
