@@ -12,10 +12,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from slotwise.kernels.launch import ceil_div
-from slotwise.kvcache.attention.layer import LAYOUTS, LayerSpec, check_storage
+from slotwise.kvcache.attention.batch import check_query_counts
+from slotwise.kvcache.attention.layer import LAYOUTS, LayerSpec, check_storage, checked_qo_heads
 from slotwise.kvcache.attention.pools import Pages
 from slotwise.kvcache.checks import (
     FLOAT_DTYPES,
@@ -60,12 +62,7 @@ def random_batch(
     A seed gives the same batch on devices of one kind, and torch's own generator is left alone.
     """
     qo_lens, kv_lens = _checked_lengths(queries, keys)
-    whole_number("num_kv_heads", num_kv_heads, 1)
-    if whole_number("num_qo_heads", num_qo_heads, 1) % num_kv_heads:
-        raise ValueError(
-            f"num_qo_heads ({num_qo_heads}) is no multiple of num_kv_heads ({num_kv_heads})"
-        )
-    whole_number("head_dim", head_dim, 1)
+    checked_qo_heads(num_qo_heads, LayerSpec(num_kv_heads, head_dim))
     whole_number("page_size", page_size, 1)
     check_storage(dtype, kv_dtype, layout)
     device = checked_device(device)
@@ -85,7 +82,7 @@ def random_batch(
     is_unused = torch.arange(page_size, device=device) >= page_lens[:, None]
     pages = normal(num_pages, 2, page_size, num_kv_heads)
     pages = pages.masked_fill_(is_unused[:, None, :, None, None], torch.nan).to(kv_dtype or dtype)
-    last_page_len = [length and (length - 1) % page_size + 1 for length in kv_lens]
+    last_page_len = [(length - 1) % page_size + 1 for length in kv_lens]
     indptr, qo_indptr = (int32([0, *itertools.accumulate(each)]) for each in (counts, qo_lens))
     return RandomBatch(
         normal(sum(qo_lens), num_qo_heads),
@@ -131,17 +128,14 @@ def reference_attention(
     spec = LayerSpec(k_pages.shape[2], k_pages.shape[3], window, soft_cap)
     kv_lens, indptr = metadata.lengths().tolist(), metadata.paged_kv_indptr.tolist()
     starts = list(range(len(kv_lens) + 1)) if qo_indptr is None else qo_indptr.tolist()
-    qo_lens = [end - start for start, end in itertools.pairwise(starts)]
-    if qo_indptr is None:  # The query of an empty row is padding.
-        qo_lens = [min(length, 1) for length in kv_lens]
-    _checked_lengths(qo_lens, kv_lens)
+    check_query_counts(np.array(starts), np.array(kv_lens), "qo_indptr")
     shape = max(starts[-1], len(q)), None, spec.head_dim
     check_tensor("q", q, shape, (*FLOAT_DTYPES, torch.float64), k_pages.device)
 
     out = q.new_zeros(*q.shape[:2], v_pages.shape[3], dtype=torch.float64)
-    for row, (qo_len, kv_len) in enumerate(zip(qo_lens, kv_lens, strict=True)):
-        if qo_len:
-            own = slice(starts[row], starts[row] + qo_len)
+    for row, kv_len in enumerate(kv_lens):
+        own = slice(starts[row], starts[row + 1])
+        if kv_len and own.start < own.stop:  # The queries of an empty row are padding.
             indices = metadata.paged_kv_indices[indptr[row] : indptr[row + 1]]
             k, v = (pool[indices].flatten(0, 1)[:kv_len].double() for pool in (k_pages, v_pages))
             k, v = k * k_scale, v * v_scale

@@ -127,6 +127,15 @@ class Scales(NamedTuple):
         return cls(positive_number("scale", scale), float(k_scale), float(v_scale))
 
 
+def checked_qo_heads(num_qo_heads: int, spec: LayerSpec) -> int:
+    heads = whole_number("num_qo_heads", num_qo_heads, 1, MAX_HEADS)
+    if heads % spec.num_kv_heads:
+        raise ValueError(
+            f"num_qo_heads ({heads}) is no multiple of num_kv_heads ({spec.num_kv_heads})"
+        )
+    return heads
+
+
 def check_storage(dtype: torch.dtype, kv_dtype: torch.dtype | None, layout: str) -> None:
     one_of("dtype", dtype, FLOAT_DTYPES)
     one_of("kv_dtype", kv_dtype, (None, dtype, FP8))

@@ -17,13 +17,13 @@ from slotwise.kvcache.attention.csr_attention import CsrAttention, runs_flashinf
 from slotwise.kvcache.attention.decode_buffers import DecodeBuffers
 from slotwise.kvcache.attention.first_layer import FirstLayer
 from slotwise.kvcache.attention.layer import (
-    MAX_HEADS,
     Layer,
     LayerSpec,
     Scales,
     check_new_values,
     check_pool_scales,
     check_storage,
+    checked_qo_heads,
 )
 from slotwise.kvcache.attention.pools import Pages, layer_pools, token_major
 from slotwise.kvcache.checks import (
@@ -96,11 +96,7 @@ class PagedAttention:
     ) -> None:
         if not isinstance(spec, LayerSpec):
             raise TypeError(f"spec must be a LayerSpec, not {type(spec).__name__}")
-        heads = whole_number("num_qo_heads", num_qo_heads, 1, MAX_HEADS)
-        if heads % spec.num_kv_heads:
-            raise ValueError(
-                f"num_qo_heads ({heads}) is no multiple of num_kv_heads ({spec.num_kv_heads})"
-            )
+        heads = checked_qo_heads(num_qo_heads, spec)
         page_size = whole_number("page_size", page_size, 1, MAX_PAGE_SIZE)
         self._max_rows = whole_number("max_rows", max_rows, 1, MAX_ROWS)
         self._max_seq_len = whole_number("max_seq_len", max_seq_len, 1, MAX_SEQ_LEN)

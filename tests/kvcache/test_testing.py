@@ -18,6 +18,7 @@ def test_pages_are_shuffled_and_every_unused_slot_is_nan(device):
     q, pages, metadata, qo_indptr = make_batch(device)
     assert (q.shape, pages.shape[1:], pages.dtype) == ((22, 6, 64), (2, 16, 2, 64), torch.bfloat16)
     assert (metadata.lengths().tolist(), qo_indptr.diff().tolist()) == (KEYS, QUERIES)
+    assert metadata.paged_kv_last_page_len.tolist() == [5, 16, 16, 3, 16]
     indices = metadata.paged_kv_indices.tolist()
     assert indices != sorted(indices)
     assert len(set(indices)) == len(indices) < len(pages)
@@ -66,7 +67,11 @@ def test_paged_attention_gives_the_reference(device, made, options):
 def test_padding_gets_zeros_as_in_paged_attention(device):
     q, pages, metadata, qo_indptr = make_batch(device, [1, 0, 1], [9, 0, 20])
     padded = torch.cat([q, q[:1]])
-    for arguments, padding in [((pages.unbind(1), metadata), 1), ((pages, metadata, qo_indptr), 2)]:
+    for arguments, padding in [
+        ((pages.unbind(1), metadata), 1),
+        ((pages, metadata, torch.arange(4)), 1),
+        ((pages, metadata, qo_indptr), 2),
+    ]:
         expected = reference_attention(padded, *arguments)
         assert [bool(row.any()) for row in expected] == [row != padding for row in range(3)]
         found = paged_attention(padded, *arguments).double()
