@@ -9,6 +9,7 @@ import torch
 from bench.kernels.setting import COPIES
 from bench.peers import DTYPE, PAGE_SIZE, scratch
 from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
+from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import LayerSpec, PagedAttention
 from slotwise.kvcache.testing import random_batch, reference_attention
 
@@ -20,7 +21,7 @@ def kv_lens_of(shape):
     longest, others = shape["kv_len"], shape["batch"] - 1
     if shape.get("spread") == "random":
         return [longest, *np.random.default_rng(0).integers(1, longest + 1, others).tolist()]
-    return [longest] + [-(-longest // 64) if shape.get("spread") == "skewed" else longest] * others
+    return [longest] + [ceil_div(longest, 64 if shape.get("spread") == "skewed" else 1)] * others
 
 
 class PagedBatch:

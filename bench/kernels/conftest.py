@@ -97,6 +97,7 @@ def clock_for_one_call():
 def measure(request, benchmark, device):
     """`measure(call, is_right, ...)`, where `is_right` is given the last call's result.
 
+    `reset` comes before each round that is checked, so that no earlier call can pass for it.
     A call does `flops` operations, or else must move `nbytes`. A peer's `target` is the most that
     our time on a GPU may be, as a multiple of its own.
     """
@@ -106,7 +107,9 @@ def measure(request, benchmark, device):
     side, shape = params.pop("side"), params.pop("shape")
     work = " ".join([request.node.originalname.removeprefix("test_"), *params.values()])
 
-    def check_and_time(call, is_right, *, nbytes=0, flops=0, in_graph=True, target=None):
+    def check_and_time(
+        call, is_right, *, reset=None, nbytes=0, flops=0, in_graph=True, target=None
+    ):
         results = []
 
         def queue():
@@ -122,14 +125,22 @@ def measure(request, benchmark, device):
             if HAS_GPU:
                 torch.cuda.synchronize()
 
-        one_round()
-        assert is_right(*results), f"{side} gave a wrong result"
+        def check():
+            # A replay writes into the tensors that its capture filled.
+            for stale in filter(torch.is_tensor, results):
+                stale.fill_(torch.nan if stale.is_floating_point() else -1)
+            if reset:
+                reset()
+            one_round()
+            assert is_right(*results), f"{side} gave a wrong result"
+
+        check()
         if rehearsing():  # Its times would mean nothing.
             benchmark.skipped = True
             return
         benchmark.group = f"{work}: {name_of(shape)}"
         benchmark.pedantic(one_round, rounds=ROUNDS, warmup_rounds=1)
-        assert is_right(*results), f"{side} gave a wrong result once it was repeated"
+        check()
         if benchmark.enabled:
             unit, amount = ("TFLOP/s", flops / 1e12) if flops else ("GB/s", nbytes / 1e9)
             benchmark.extra_info |= {

@@ -29,11 +29,12 @@ class NewTokens:
         self.slot_mapping = (pages * PAGE_SIZE + positions % PAGE_SIZE).flatten().int()
         self.k, self.v = self.kv
 
-    def are_stored(self, _):
-        """It empties the pool, so that the next check sees only later calls."""
-        stored = torch.stack([pool.flatten(0, 1)[self.slot_mapping] for pool in self.batch.pages])
+    def empty_the_pool(self):
         for pool in self.batch.pages:
             pool.zero_()
+
+    def are_stored(self, _):
+        stored = torch.stack([pool.flatten(0, 1)[self.slot_mapping] for pool in self.batch.pages])
         return torch.equal(stored, self.kv)
 
     def by_flashinfer(self):
@@ -61,7 +62,8 @@ def test_append(measure, device, shape, side, mode):
     else:
         locate, append = new.by_flashinfer()
         call = partial(append, locate())
-    measure(call, is_right, nbytes=2 * new.kv.nbytes, in_graph=mode == "graph", target=target)
+    counted = {"nbytes": 2 * new.kv.nbytes, "target": target}
+    measure(call, is_right, reset=new.empty_the_pool, in_graph=mode == "graph", **counted)
 
 
 @each_mode
@@ -79,4 +81,5 @@ def test_append_kv(measure, device, shape, side, mode):
         def call():
             append(locate())
 
-    measure(call, new.are_stored, nbytes=2 * new.kv.nbytes, in_graph=mode == "graph", target=1)
+    counted = {"nbytes": 2 * new.kv.nbytes, "target": 1}
+    measure(call, new.are_stored, reset=new.empty_the_pool, in_graph=mode == "graph", **counted)

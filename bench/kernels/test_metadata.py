@@ -71,16 +71,18 @@ def test_plan(measure, device, shape, side, mode):
     plan, attend = on_the_device(batch) if side == OURS else with_read_back(batch)
     lengths = batch.lengths.clone()
 
-    def is_right(_):
-        """It leaves a wrong plan, so that the next check sees only later calls."""
-        attends = batch.is_attention(attend(batch.q, batch.pages))
+    def plan_wrongly():
         batch.lengths.fill_(1)
         plan()
         batch.lengths.copy_(lengths)
-        return attends
+
+    def is_right(_):
+        return batch.is_attention(attend(batch.q, batch.pages))
 
     in_graph = side == OURS and mode == "graph"
-    measure(plan, is_right, nbytes=batch.csr_bytes, in_graph=in_graph, target=0.2)
+    measure(
+        plan, is_right, reset=plan_wrongly, nbytes=batch.csr_bytes, in_graph=in_graph, target=0.2
+    )
 
 
 @each_mode
@@ -98,19 +100,19 @@ def test_step(measure, device, shape, side, mode):
     else:
         scheduler = HostScheduler("fa2", rows, length, room, heads, device)
         step, metadata = scheduler.step, FlashInferKvMetadata(*scheduler.csr, PAGE_SIZE)
-    seen = [length + 1]
+    before = metadata.lengths()
+
+    def note_lengths():
+        before.copy_(metadata.lengths())
 
     def has_grown(_):
-        """By whole rounds, on pages that no other request has."""
-        (now, *others), pages = metadata.lengths().tolist(), metadata.paged_kv_indices
-        pages, growth = pages[: metadata.paged_kv_indptr[-1]], now - seen.pop()
-        seen.append(now)
-        alike = others == [now] * (rows - 1)
-        return alike and growth > 0 and growth % CALLS == 0 and len(pages.unique()) == len(pages)
+        """By a token for each call, on pages that no other request has."""
+        pages = metadata.paged_kv_indices[: metadata.paged_kv_indptr[-1]]
+        return metadata.lengths().equal(before + CALLS) and len(pages.unique()) == len(pages)
 
     nbytes = 2 * 4 * rows * (ceil_div(length, PAGE_SIZE) + 2)
     in_graph, target = side == OURS and mode == "graph", 0.1 if mode == "graph" else 0.5
-    measure(step, has_grown, nbytes=nbytes, in_graph=in_graph, target=target)
+    measure(step, has_grown, reset=note_lengths, nbytes=nbytes, in_graph=in_graph, target=target)
 
 
 def stepping_cache(rows, length, room, heads, device):

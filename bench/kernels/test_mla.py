@@ -60,7 +60,7 @@ def test_mla(measure, device, shape, side):
     batch = LatentBatch(shape, device)
     batch.skip_if_a_prefill()
     if side == OURS:
-        # With "auto", timing might choose FA3's kernel, and more than the plans would differ.
+        # With "auto", the rule might select FA3's kernel, and more than the plans would differ.
         attention = batch.paged_attention(decode="device" if GPU_PATH else "auto")
         attention.plan(batch.page_table, batch.lengths, batch.qo_len)
     call = batch.layer_by_layer(attention.run if side == OURS else batch.freshly_planned())

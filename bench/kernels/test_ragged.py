@@ -57,16 +57,18 @@ def test_ragged_plan(measure, device, shape, side, step, mode):
     batch = ragged_batch(step, shape, device)
     (plan, attend), qo_indptr = planned(side, batch), batch.qo_indptr.clone()
 
-    def is_right(_):
-        """It leaves a wrong plan, so that the next check sees only later calls."""
-        attends = batch.is_attention(attend(batch.q, batch.pages))
+    def plan_wrongly():
         batch.qo_indptr.clamp_(max=1)
         plan()
         batch.qo_indptr.copy_(qo_indptr)
-        return attends
+
+    def is_right(_):
+        return batch.is_attention(attend(batch.q, batch.pages))
 
     in_graph = side == OURS and mode == "graph"
-    measure(plan, is_right, nbytes=batch.csr_bytes, in_graph=in_graph, target=0.2)
+    measure(
+        plan, is_right, reset=plan_wrongly, nbytes=batch.csr_bytes, in_graph=in_graph, target=0.2
+    )
 
 
 @sides(on_gpu=["FlashInfer"])
