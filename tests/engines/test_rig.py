@@ -10,15 +10,18 @@ from tests.engines import models
 
 
 @pytest.mark.parametrize("engine", versions.TESTED)
-def test_the_versions_called_tested_are_the_ones_installed_and_documented(engine, pytestconfig):
-    pin = f"{engine}=={versions.TESTED[engine]}"
+def test_the_newest_tested_version_is_the_one_installed_and_documented(engine, pytestconfig):
+    pin = f"{engine}=={versions.TESTED[engine][-1]}"
     assert pin in (Path(__file__).parent / engine / "bare.txt").read_text().split()
     assert pin in (pytestconfig.rootpath / "docs/engines.md").read_text()
 
 
-@pytest.mark.parametrize(("suffix", "count"), [("", 0), ("+cu130", 0), (".post1", 1)])
-def test_an_untested_version_gets_one_warning(monkeypatch, suffix, count):
-    monkeypatch.setattr(versions.metadata, "version", lambda name: versions.TESTED[name] + suffix)
+@pytest.mark.parametrize(
+    ("installed", "count"),
+    [("0.35.0", 0), ("0.36.0", 0), ("0.36.0+cu130", 0), ("0.36.0.post1", 1), ("0.3", 1)],
+)
+def test_an_untested_version_gets_one_warning(monkeypatch, installed, count):
+    monkeypatch.setattr(versions.metadata, "version", lambda name: installed)
     versions.warn_if_untested.cache_clear()
     with warnings.catch_warnings(record=True, action="always") as caught:
         versions.warn_if_untested("vllm")
