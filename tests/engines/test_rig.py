@@ -4,9 +4,11 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from slotwise.serving.plugins import versions
-from tests.engines import models
+from tests.engines import block_drafter, eagle_head, models
 
 
 @pytest.mark.parametrize("engine", versions.TESTED)
@@ -52,3 +54,28 @@ def test_tokens_depend_on_the_sinks(tiny):
     for layer in faulty.model.layers:
         layer.self_attn.sinks.data.fill_(-100)
     assert models.greedy(faulty, model.prompts) != model.expected
+
+
+@pytest.mark.hub
+@torch.no_grad()
+def test_the_eagle_heads_drafts_depend_on_its_newest_and_oldest_keys(tmp_path):
+    with models.served(block_drafter.target(tmp_path / "checkpoint" / "target"), tmp_path) as model:
+        weights = load_file(eagle_head.eagle(tmp_path / "head", model) / "model.safetensors")
+    stock = models.stock(model.checkpoint)
+    head = eagle_head.Head(stock.config)
+    head.load_state_dict(weights)
+    texts = list(eagle_head.continuations(stock, model))
+
+    def share_right(sees):
+        right = []
+        for first, embeddings, states in texts:
+            keys = torch.arange(states.shape[1] - 1)
+            mask = torch.where(sees(keys[:, None], keys), 0, -1e30)[None, None]
+            drafted = head(embeddings[:, 1:], states[:, :-1], attention_mask=mask)
+            drafts, tokens = (stock.lm_head(x[0, first:]) for x in (drafted, states[:, 1:]))
+            right += (drafts.argmax(1) == tokens.argmax(1)).tolist()
+        return sum(right) / len(right)
+
+    assert share_right(lambda query, key: key <= query) == 1
+    assert share_right(lambda query, key: key < query) < 0.9
+    assert share_right(lambda query, key: (key <= query) & (key > 0)) < 0.9
