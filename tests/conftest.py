@@ -11,7 +11,9 @@ import pytest
 
 # Triton reads TRITON_INTERPRET once, when it is first imported, and that is before options are
 # parsed. xdist's workers learn of the option from the environment.
-EMULATED = "--emulated" in sys.argv or "SLOTWISE_TESTS_EMULATED" in os.environ
+EMULATED = "SLOTWISE_TESTS_EMULATED" in os.environ or any(
+    word.partition("=")[0] in ("--emulated", "--strict-cuda") for word in sys.argv
+)
 HAS_GPU = (
     not EMULATED
     and Path("/dev/nvidiactl").exists()
@@ -27,6 +29,11 @@ elif not HAS_GPU:
 def pytest_addoption(parser):
     parser.addoption("--emulated", action="store_true", help="run the GPU path on the emulator")
     parser.addoption("--emulator-seed", type=int, default=0, help="shuffles blocks and warps")
+    parser.addoption(
+        "--strict-cuda",
+        choices=["cuda", "cuda:1"],
+        help="run the tests that take `device` on this strict device, with the emulator's kernels",
+    )
     parser.addoption("--counts", action="store_true", help="print each count beside its budget")
 
 
@@ -45,7 +52,16 @@ def pytest_configure():
         import_flashinfer()  # before any test module can
 
 
+def _is_strict(item):
+    if HAS_GPU:
+        return False
+    is_asked = item.config.getoption("strict_cuda") and "device" in item.fixturenames
+    return bool(is_asked or "strict_cuda" in item.fixturenames or item.get_closest_marker("cuda"))
+
+
 def _runs_here(item):
+    if item.config.getoption("strict_cuda"):
+        return _is_strict(item)
     if "flashinfer" in item.fixturenames:
         return EMULATED or HAS_GPU
     if item.get_closest_marker("emulator"):
@@ -64,8 +80,18 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def device():
+def device(request):
+    if _is_strict(request.node):
+        return request.config.getoption("strict_cuda") or "cuda"
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def strict_cuda(_compiled_triton):
+    """Puts the test on the strict device, and gives that device's `Report`."""
+    if HAS_GPU:
+        pytest.skip("needs the strict device, which cannot share a process with a GPU")
+    return _compiled_triton
 
 
 @pytest.fixture
@@ -93,9 +119,23 @@ def _not_on_hopper():
         yield
 
 
+def _on_the_strict_device(seed):
+    from ptx_emulator import emulated_kernels
+    from slotwise.kvcache.attention import own_pool
+    from tests.strict_cuda import strict_device
+
+    kernels = emulated_kernels(seed=seed, fair=True) if EMULATED else contextlib.nullcontext()
+    with kernels, strict_device(flashinfer=EMULATED) as report:
+        yield report
+        own_pool._attention.cache_clear()  # it keeps backends for the device
+
+
 @pytest.fixture(autouse=True)
-def _compiled_triton(pytestconfig):
+def _compiled_triton(request, pytestconfig):
     """Under --emulated, Triton kernels run from their PTX, with blocks and warps shuffled."""
+    if _is_strict(request.node):
+        yield from _on_the_strict_device(pytestconfig.option.emulator_seed)
+        return
     if not EMULATED:
         yield
         return
@@ -109,14 +149,14 @@ def _compiled_triton(pytestconfig):
 
 
 @pytest.fixture
-def flashinfer(pytestconfig):
+def flashinfer(request, pytestconfig):
     """FlashInfer's own kernels and captured graphs, on a GPU or on the emulator."""
     from ptx_emulator import FALL_BACKS, emulated_slotwise
     from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
 
     # A fall-back only warns, and would otherwise be tested or timed in a backend's place.
     warnings.filterwarnings("error", FALL_BACKS)  # pytest restores the filters
-    if not EMULATED:
+    if not EMULATED or _is_strict(request.node):
         yield load_flashinfer()
         return
     # Warps take fair turns, which XQA needs as a benchmark's peer.

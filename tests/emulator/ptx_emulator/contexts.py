@@ -1,7 +1,8 @@
-"""The two ways in: any GPU code, and slotwise's."""
+"""The ways in: kernels alone, any GPU code, and slotwise's."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 from . import graphs, native
@@ -12,15 +13,14 @@ FALL_BACKS = "decoding with|prefilling with|decoding eagerly|using torch attenti
 
 
 @contextlib.contextmanager
-def emulated_gpu(
+def emulated_kernels(
     *, seed: int = 0, fair: bool = False, capability: int = 90, flashinfer: bool = True
 ) -> Iterator[None]:
-    """Inside, Triton, FlashInfer and torch.compile run their GPU code on CPU tensors.
+    """Inside, Triton and FlashInfer run their GPU code on CPU tensors.
 
     `seed` shuffles blocks, warps and atomics. With `fair`, warps take short turns; without, each
     runs until it must wait. `capability` is Triton's target. FlashInfer takes seconds to import.
     """
-    from .inductor import emulated_inductor
     from .triton_driver import emulated_triton
 
     with contextlib.ExitStack() as stack:
@@ -28,10 +28,17 @@ def emulated_gpu(
             from .flashinfer_jit import emulated_flashinfer
 
             stack.enter_context(emulated_flashinfer())
-        stack.enter_context(pretend_card())
         stack.enter_context(emulated_triton(capability))
-        stack.enter_context(emulated_inductor())
         stack.enter_context(native.scheduled(seed, fair))
+        yield
+
+
+@contextlib.contextmanager
+def emulated_gpu(**options: Any) -> Iterator[None]:
+    """`emulated_kernels`, with torch.compile's kernels too, and a card for `torch.cuda` to find."""
+    from .inductor import emulated_inductor
+
+    with emulated_kernels(**options), pretend_card(), emulated_inductor():
         yield
 
 
