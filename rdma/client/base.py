@@ -46,6 +46,7 @@ class Client(Tier, Generic[Manifest]):
         timeout: float,
         rails: Sequence[str],
         tls: ssl.SSLContext | None,
+        outage_timeout: float = 0,
     ) -> None:
         from slotwise.rdma.client.crc import is_intact  # a server's host has no zlib-ng
 
@@ -53,6 +54,8 @@ class Client(Tier, Generic[Manifest]):
             raise ValueError(f"transport is one of {', '.join(TRANSPORTS)}, not {transport!r}")
         if not (isinstance(timeout, int | float | np.number) and 0 < timeout < math.inf):
             raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
+        if not (isinstance(outage_timeout, int | float | np.number) and outage_timeout >= 0):
+            raise ValueError(f"outage_timeout is a number of seconds, not {outage_timeout!r}")
         check_tls(tls, server=False)
         self.address = ",".join(map(str, addresses))
         self._is_intact = is_intact
@@ -77,7 +80,12 @@ class Client(Tier, Generic[Manifest]):
             self.fallback_reason = next(filter(None, (d.fallback_reason for d in reached)), None)
             self._close_idle_devices(dialers)
             self._loop = ReadLoop(
-                links, self._num_experts(), self._close_devices, timeout, self.address
+                links,
+                self._num_experts(),
+                self._close_devices,
+                timeout,
+                outage_timeout,
+                self.address,
             )
             on_failure.pop_all()
 
@@ -144,7 +152,7 @@ class Client(Tier, Generic[Manifest]):
                 transfer.wait()
             finally:
                 if transfer._running():  # after Ctrl-C, what is in flight must land first
-                    transfer.cancel()
+                    transfer._abandon()
                     with suppress(PeerError):
                         transfer.wait()
 

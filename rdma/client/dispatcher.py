@@ -5,10 +5,12 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import takewhile
 from operator import attrgetter
 from queue import Empty, SimpleQueue
 
 from slotwise.rdma.client.dialer import Dialer
+from slotwise.rdma.client.outage_log import OutageLog
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, PeerError
 from slotwise.rdma.formats.shards import WHOLE, Shard
@@ -64,6 +66,12 @@ class Replica:
         reads = len(self.in_flight)
         return self.load * share < link.window_bytes and reads * share < link.window_reads
 
+    def is_silent(self, seconds: float) -> bool:
+        """Whether its link has had reads in flight for that long, and has received nothing."""
+        if not (self.link and self.in_flight):
+            return False
+        return max(self.link.heard_at, self.busy_since) < time.monotonic() - seconds
+
     def take(self, read: Read, transfer: Transfer, now: float) -> None:
         if not self.in_flight:
             self.busy_since = now
@@ -90,13 +98,17 @@ class Dispatcher:
     until it has landed; `recover` works out all else from those two facts.
     """
 
-    def __init__(self, replicas: list[Replica], experts: int, peer: str) -> None:
+    def __init__(
+        self, replicas: list[Replica], experts: int, peer: str, outage_timeout: float
+    ) -> None:
         self.lock = threading.RLock()
         self.replicas = replicas
         self.open: OrderedDict[Transfer, None] = OrderedDict()
         self.waiting = False  # whether reads wait for room, or for a server
         self._experts = experts
         self._peer = peer
+        self._outage_timeout = outage_timeout
+        self._outages = OutageLog(peer, outage_timeout)
         self._regroup()
 
     def start(self, transfers: list[Transfer]) -> None:
@@ -200,6 +212,8 @@ class Dispatcher:
 
     def give_up(self, replica: Replica, before: float) -> None:
         """Fail the transfers, from before this time, that only servers like this one can serve."""
+        if self._outage_timeout:  # the right server may yet take its place
+            return
         for lane in self._lanes:
             if replica in lane.replicas and all(map(_refuses, lane.replicas)):
                 for transfer in {*lane.demand.values(), *lane.prefetch.values()}:
@@ -214,39 +228,58 @@ class Dispatcher:
         )
 
     def check_links(self, timeout: float) -> None:
-        silent_since = time.monotonic() - timeout / _SILENT_SHARE
         for replica in self.replicas:
             if not (link := replica.link):
                 continue
             try:
                 if isinstance(link, VerbsLink):
                     link.check_peer()
-                silent = replica.in_flight and max(link.heard_at, replica.busy_since) < silent_since
-                if silent and self._has_spare(replica):
+                if replica.is_silent(timeout / _SILENT_SHARE) and self._has_spare(replica):
                     raise LinkLost(f"nothing came for {timeout / _SILENT_SHARE:g} s")
             except LinkLost as fault:
                 self.drop(replica, fault)
 
     def expire(self, timeout: float) -> None:
-        """Fail each transfer that is `timeout` old, if its shard has sent nothing for as long."""
-        long_ago = time.monotonic() - timeout
-        if not self.open or next(iter(self.open))._since > long_ago:
-            return
+        """Fail each transfer that is `timeout` old, if its shard has sent nothing for as long.
+
+        Within `outage_timeout` it waits instead, while the shard's servers are dialled again.
+        """
+        now = time.monotonic()
+        late = list(takewhile(lambda transfer: transfer._since <= now - timeout, self.open))
         for lane in self._lanes:
-            if any(replica.landed_at > long_ago for replica in lane.replicas):
+            landed_at = max(replica.landed_at for replica in lane.replicas)
+            self._outages.landed(lane.shard, landed_at)
+            if landed_at > now - timeout:
                 continue
-            for transfer in [each for each in self.open if each._since <= long_ago]:
+            waiting = []
+            for transfer in late:
                 if any(self._lane_of[read.expert] is lane for read in transfer._due):
-                    self._time_out(transfer, lane, timeout)
+                    since = max(transfer._since, landed_at)
+                    limit = timeout if transfer._abandoned else max(timeout, self._outage_timeout)
+                    if since <= now - limit:
+                        self._time_out(transfer, lane, limit)
+                    else:
+                        waiting.append(since)
+            if waiting:
+                self._wait_out(lane, min(waiting), timeout)
 
     def _time_out(self, transfer: Transfer, lane: _Lane, timeout: float) -> None:
-        causes = "; ".join(self._blame(each, each.fault) for each in lane.replicas if each.fault)
         part = "" if lane.shard == WHOLE else f" of shard {lane.shard}"
         reason = f"timed out: no read{part} landed in {timeout:g} s"
-        self.fail(transfer, f"{reason} ({causes})" if causes else reason)
+        self.fail(transfer, f"{reason} ({causes})" if (causes := self._causes(lane)) else reason)
         for replica in lane.replicas:
             if replica.link and transfer in replica.in_flight.values():
                 self.drop(replica, LinkLost("the server is silent"))
+
+    def _wait_out(self, lane: _Lane, since: float, timeout: float) -> None:
+        """A host that lost power closed no connection, so a silent link is dialled again too."""
+        for replica in lane.replicas:
+            if replica.is_silent(timeout):
+                self.drop(replica, LinkLost("the server is silent"))
+        self._outages.waiting(lane.shard, since, self._causes(lane), interval=timeout)
+
+    def _causes(self, lane: _Lane) -> str:
+        return "; ".join(self._blame(each, each.fault) for each in lane.replicas if each.fault)
 
     def _assign(self, queue: Queue, lane: _Lane, share: int) -> None:
         """Each read goes to the least busy replica that has room for it."""

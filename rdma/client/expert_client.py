@@ -35,7 +35,8 @@ _LABELS = ("model", "revision", "source_digests")  # two packs of one model may 
 class ExpertClient(Client[ExpertManifest]):
     """Reads expert records into the caller's memory. Threads may share one.
 
-    `address` is one server, or the shards and replicas of one store, in any order.
+    `address` is one server, or the shards and replicas of one store, in any order. Reads wait
+    up to `outage_timeout` seconds for a shard whose servers have all gone, and say so in the log.
     """
 
     def __init__(
@@ -46,8 +47,10 @@ class ExpertClient(Client[ExpertManifest]):
         *,
         rails: Sequence[str] = (),
         tls: ssl.SSLContext | None = None,
+        outage_timeout: float = 0,
     ) -> None:
-        super().__init__(Address.parse_all(address, EXPERT_PORT), transport, timeout, rails, tls)
+        addresses = Address.parse_all(address, EXPERT_PORT)
+        super().__init__(addresses, transport, timeout, rails, tls, outage_timeout)
         self.record_stride = self.manifest.layout.stride
         self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
 

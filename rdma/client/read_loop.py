@@ -29,7 +29,8 @@ class ReadLoop:
     attends to. It calls `release` once the last link is closed.
 
     A transfer fails when `timeout` seconds have passed since it was submitted and also since a
-    read of its shard last landed, so a long queue on a working link never times out.
+    read of its shard last landed, so a long queue on a working link never times out. With a longer
+    `outage_timeout`, it fails only after that.
     """
 
     def __init__(
@@ -38,10 +39,11 @@ class ReadLoop:
         experts: int,
         release: Callable[[], None],
         timeout: float,
+        outage_timeout: float,
         peer: str,
     ) -> None:
         self._replicas = [_replica(dialer, link) for dialer, link in links.items()]
-        self._dispatcher = Dispatcher(self._replicas, experts, peer)
+        self._dispatcher = Dispatcher(self._replicas, experts, peer, outage_timeout)
         self.lock = self._dispatcher.lock
         self._polled = any(isinstance(link, VerbsLink) for link in links.values())
         self._release = release

@@ -43,7 +43,7 @@ class Region:
         with self._lock:
             running = {transfer for transfer in self._last.values() if transfer._running()}
         for transfer in running:
-            transfer.cancel()
+            transfer._abandon()
         for transfer in running:
             with suppress(PeerError):
                 transfer.wait()

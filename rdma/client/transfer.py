@@ -23,6 +23,7 @@ class Transfer:
     """Reads that succeed or fail together. Once it is done, none of them writes to memory."""
 
     __slots__ = (
+        "_abandoned",
         "_done",
         "_due",
         "_ended",
@@ -42,7 +43,7 @@ class Transfer:
         self._prefetch = prefetch
         self._since = time.monotonic()
         self._error: PeerError | None = None
-        self._done = False
+        self._done = self._abandoned = False
         # Held until then. Unlike a Condition, a bare lock cannot be interrupted half-way.
         self._ended = threading.Lock()
         self._ended.acquire()
@@ -68,6 +69,11 @@ class Transfer:
     def cancel(self) -> bool:
         """Fail the transfer if some of it is still unsent, and return whether that was so."""
         return not self._done and self._loop.cancel(self)
+
+    def _abandon(self) -> None:
+        """Cancel it. If it is all in flight it may still land, but it waits out no outage."""
+        self._abandoned = True
+        self.cancel()
 
     def _running(self) -> bool:
         return not self._done and self._loop.is_open(self)

@@ -21,7 +21,13 @@ class Form(NamedTuple):
 
 def connect(options: Options) -> ExpertClient:
     assert options.experts is not None
-    return ExpertClient(options.experts, options.transport, options.timeout, rails=options.rails)
+    return ExpertClient(
+        options.experts,
+        options.transport,
+        options.timeout,
+        rails=options.rails,
+        outage_timeout=options.outage_timeout,
+    )
 
 
 def fields_of(store: ExpertManifest) -> dict[str, torch.Tensor]:

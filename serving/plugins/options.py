@@ -1,5 +1,6 @@
 """What `--model-loader-extra-config` holds, under `--load-format slotwise`."""
 
+import math
 from typing import Any, Self
 
 import msgspec
@@ -16,6 +17,8 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     padded: tuple[str, ...] = ()
     experts: str | list[str] | None = None  # of expert servers
     expert_cache: int | str | None = None
+    # An engine does not survive a failed step, and could not start again without its experts.
+    outage_timeout: float = math.inf
 
     def __post_init__(self) -> None:
         if self.address is None and self.experts is None:

@@ -1,13 +1,16 @@
 """The part of both engines' remote experts that knows no engine: is this the model's store?"""
 
+import time
+
 import pytest
 import torch
 
-from slotwise.rdma import ExpertServer, WeightServer, pack
+from slotwise.rdma import ExpertServer, PeerError, WeightServer, pack
 from slotwise.serving.plugins import experts
 from slotwise.serving.plugins.options import Options
 from slotwise.serving.plugins.weights import Target, load_weights
-from tests.rdma.samples import floats_model
+from tests.engines.outage import GOES_ON
+from tests.rdma.samples import floats_model, stored_records
 
 FORM = experts.Form(experts=4, hidden=40, intermediate=24, gated=True, biased=False)
 
@@ -69,3 +72,25 @@ def test_the_engine_is_given_all_but_the_experts(loaded, tmp_path):
 def test_another_models_store_is_refused(loaded, tmp_path):
     with pytest.raises(ValueError, match=r"the expert store at .* their weights differ"):
         loaded(checkpoint(tmp_path / "other" / "model", byte=0x3D))
+
+
+def test_an_engine_waits_out_an_outage_by_default(tmp_path, caplog):
+    pack(checkpoint(tmp_path / "model"), store := tmp_path / "store")
+    with ExpertServer(store) as server:
+        client = experts.connect(Options.parse({"experts": server.address, "timeout": 0.5}))
+    with client:
+        region = client.register(bytearray(client.record_stride))
+        transfer = client.read([(1, 3)], region)
+        while GOES_ON not in caplog.text and not transfer.done():
+            time.sleep(0.02)
+        with ExpertServer(store, server.address):
+            transfer.wait()
+        assert region.record(0).tobytes() == stored_records(store)[1, 3]
+
+
+def test_an_engine_does_not_wait_for_a_server_that_it_never_reached(tmp_path):
+    pack(checkpoint(tmp_path / "model"), tmp_path / "store")
+    with ExpertServer(tmp_path / "store") as server:
+        options = Options.parse({"experts": server.address})
+    with pytest.raises(PeerError, match="cannot connect"):
+        experts.connect(options)

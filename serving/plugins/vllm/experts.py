@@ -1,10 +1,10 @@
 """vLLM's MoE layers on our expert cache. vLLM still routes, and runs the shared experts."""
 
+import logging
 import math
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.functional import linear
@@ -20,6 +20,7 @@ from slotwise.rdma import ExpertClient
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins import experts
 from slotwise.serving.plugins.options import Options
+from slotwise.serving.plugins.vllm import compat
 from slotwise.serving.streaming.cached_experts import CachedExperts, Guess, count_slots, guess_width
 
 
@@ -29,19 +30,20 @@ class RemoteExperts:
     def __init__(self, options: Options, vllm_config: Any) -> None:
         _require_supported(vllm_config)
         self._size = "25%" if options.expert_cache is None else options.expert_cache
+        # vLLM sets up only its own logger, and an outage belongs in the log that it writes.
+        for handler in logging.getLogger("vllm").handlers:
+            logging.getLogger("slotwise.rdma").addHandler(handler)
         self.client = experts.connect(options)
 
     def construct(self, construct: Callable[[], torch.nn.Module]) -> torch.nn.Module:
         """Builds the model with no expert weights, and then the cache that its layers share."""
         methods: list[Method] = []
 
-        def method_for(layer: RoutedExperts, *_: Any) -> Method:
+        def method_for(layer: RoutedExperts) -> Method:
             methods.append(Method(layer, self.client))
             return methods[-1]
 
-        # `register_oot` would miss the subclasses that some models have for their checkpoints.
-        with mock.patch.object(RoutedExperts, "_get_quant_method", method_for):
-            model = construct()
+        model = compat.with_expert_methods(construct, method_for)
         if not methods:
             raise UnsupportedFeature("remote experts in a model with no RoutedExperts layer")
         moe, device = methods[0].moe, next(model.parameters()).device

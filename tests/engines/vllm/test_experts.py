@@ -1,14 +1,23 @@
-"""What remote experts take from vLLM's configuration, and what they refuse of it."""
+"""What remote experts take from vLLM's configuration and refuse of it, and an outage."""
 
-from functools import reduce
+import signal
+from functools import partial, reduce
 from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from slotwise.kernels.unpack import expand
+from slotwise.rdma import pack
+from slotwise.rdma.formats.store import ExpertStore
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins.options import Options
+from slotwise.serving.streaming.cached_experts import experts_in
+from tests.engines import models, outage
+from tests.engines.vllm.test_server import generate, serve
+
+__all__ = ["serve"]
 
 
 @pytest.fixture
@@ -73,3 +82,39 @@ def test_a_server_that_cannot_have_them_is_refused(plugin, config, setting, valu
     setattr(reduce(getattr, owners, config), attribute, value)
     with pytest.raises(UnsupportedFeature, match=name):
         plugin.RemoteExperts(Options(experts=[]), config)
+
+
+def with_expanded_experts(checkpoint, manifest, store):
+    """transformers' model, holding the store's rounded weights as floats."""
+    model = models.stock(checkpoint)
+    for path, layer in zip(ExpertStore(store).files, model.model.layers, strict=True):
+        records = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
+        rounded = experts_in(manifest, records.view(manifest.num_experts, -1))
+        gate_up, down = layer.mlp.experts.gate_up_proj.data, layer.mlp.experts.down_proj.data
+        weights = gate_up[..., ::2], gate_up[..., 1::2], down
+        for weight, matrices in zip(weights, rounded, strict=True):
+            weight.copy_(expand(matrices).mT)
+    return model
+
+
+def test_an_int4_store_on_two_ranks_through_an_outage_and_a_shutdown_in_one(serve, tiny, tmp_path):
+    whole, store = tiny("gpt_oss"), tmp_path / "store"
+    manifest = pack(whole.checkpoint, store, quantize="int4")
+    expanded = with_expanded_experts(whole.checkpoint, manifest, store)
+    expected = models.greedy(expanded, whole.prompts)
+    assert expected != whole.expected  # so the 32-bit experts would not pass
+    with (
+        outage.on_two_shards(whole, store, expert_cache="15%") as (model, shard),
+        serve(model, "--tensor-parallel-size=2") as server,
+    ):
+        server.forget_events()
+        request = partial(generate, server, model.prompts)
+        reply = outage.wait_in_an_outage(server, shard, request, until=outage.GOES_ON)
+        shard.start()
+        assert reply.result() == expected
+        assert server.events["expert read"] == 2
+        assert outage.ENDED in server._log.read_text()
+
+        outage.wait_in_an_outage(server, shard, request, until=outage.BEGAN)
+        server._process.send_signal(signal.SIGTERM)
+        server._process.wait(timeout=60)
