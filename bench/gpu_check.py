@@ -1,13 +1,16 @@
-"""Run the GPU's benchmarks and tests in this Python, with no network, in under 10 minutes.
+"""Run a part of the GPU's benchmarks and tests in this Python, offline, in under 10 minutes.
 
-Every stage is a process of its own with a deadline, and a failure stops none of the later ones.
+Every stage is a process of its own, and a failure stops none of the later ones. Each may take all
+the time that is left, so they come in order of worth, and `--resume` goes on with the rest.
 This file imports only the standard library, since it runs before anything is installed.
 """
 
 import argparse
 import contextlib
 import datetime
+import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -16,7 +19,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from xml.etree import ElementTree
+
+from bench.gpu_tests import summarise
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".whl"
@@ -32,25 +36,21 @@ CARRIED = (
 PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux2014")
 GRACE_SECONDS = 8  # for an interrupted pytest to write what it has
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short")
-PYTEST += (
-    "--continue-on-collection-errors",
-    "-p",
-    "bench.gpu_check",
-    "-m",
-    "not hub and not verbs and not rare",
-)
+PYTEST += ("--continue-on-collection-errors", "-p", "bench.gpu_tests")
+MARKS = "not hub and not verbs and not rare"
 PIP = (sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile")
 SECONDS, REHEARSAL_SECONDS = 560, 7200
 
 HEADLINE = "bench/serving/test_decode.py"
 AGAINST_STOCK = "tests/serving/test_flashinfer.py"
 SANITIZED = "tests/bench/test_eager_steps.py"
-KERNELS = "bench/kernels"
+KERNELS, SAMPLING = "bench/kernels", "bench/kernels/test_sampling.py"
 BENCHMARKS = (
     "bench/serving/test_speculative_decode.py",
     "bench/serving/test_single_decode.py",
     "bench/moe/test_gpu.py",
 )
+DEFAULT = HEADLINE, AGAINST_STOCK, KERNELS
 
 DESCRIBE_MACHINE = """
 import json, os, platform, torch
@@ -62,15 +62,6 @@ card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
 host = {"cuda": torch.version.cuda, "cores": os.cpu_count(), "python": platform.python_version()}
 print(json.dumps({"hardware": card, **host, **versions}))
 """
-
-
-def pytest_collection_modifyitems(items):
-    """As a pytest plugin: keep the tests that would use the GPU."""
-    items[:] = [
-        item
-        for item in items
-        if {"device", "flashinfer"} & set(item.fixturenames) or item.get_closest_marker("gpu")
-    ]
 
 
 def fetch_wheels(python_version):
@@ -101,33 +92,26 @@ def environment(results, rehearse):
 
 
 class Run:
-    def __init__(self, seconds, results, rehearse=False):
-        shutil.rmtree(WORK / "logs", ignore_errors=True)
-        (WORK / "logs").mkdir(parents=True)
-        self.stages, self.results, self._seconds = [], results, seconds
-        self.options = ["--emulated"] if rehearse else []  # for every pytest, and for the build
+    def __init__(self, seconds, results, rehearse=False, name="gpu-check"):
+        self.stages, self.results, self.name = [], results, name
+        self.logs = WORK / "logs" / name
+        self.logs.mkdir(parents=True, exist_ok=True)
         self.environment = environment(results, rehearse)
+        self._seconds, self._rehearse, self._built = seconds, rehearse, set()
         self._deadline = time.monotonic() + seconds - GRACE_SECONDS
 
-    @property
-    def seconds_left(self):
-        return self._deadline - time.monotonic()
-
-    def share(self, fraction):
-        return fraction * self._seconds
-
     def log(self, name):
-        return WORK / "logs" / f"{slug(name)}.log"
+        return self.logs / f"{slug(name)}.log"
 
     def skip(self, name, reason):
         print(f"== {name}\n   skipped: {reason}", flush=True)
         self.stages.append({"name": name, "outcome": "skipped", "reason": reason})
 
-    def stage(self, name, command, seconds, **variables):
+    def stage(self, name, command, seconds=math.inf, **variables):
         """Run `command` for at most `seconds`, with its output in a log, and note how it ended."""
-        start, seconds = time.monotonic(), min(seconds, self.seconds_left)
-        log = self.log(name)
-        log.touch()
+        start = time.monotonic()
+        seconds, log = min(seconds, self._deadline - start), self.log(name)
+        log.write_text("")
         print(f"== {name}", flush=True)
         outcome = "not run"
         if seconds > 0:
@@ -140,14 +124,33 @@ class Run:
         self.stages.append(stage)
         return stage
 
-    def pytest(self, name, arguments, seconds, under=(), **variables):
-        junit = self.log(name).with_suffix(".xml")
-        command = [*under, *PYTEST, *self.options, f"--junitxml={junit}", *arguments]
-        stage = self.stage(name, command, seconds, **variables)
-        if junit.exists():
-            stage |= summarise(junit)
-            if stage["outcome"] == "passed" and not stage["passed"]:
-                stage["outcome"] = "all skipped"
+    def build(self, *modules):
+        """Several at once, where FlashInfer would build each at its first use."""
+        modules = ("--emulated",) if self._rehearse else modules
+        if new := [name for name in modules if name not in self._built]:
+            self._built.update(new)
+            self.stage(
+                f"build {' '.join(new)}", [sys.executable, "-m", "bench.build_modules", *new]
+            )
+
+    def pytest(self, name, paths, options=(), under=(), slow=False, **variables):
+        """The stage's `left` lists those of its files that there was no time to finish."""
+        progress = self.log(name).with_suffix(".jsonl")
+        progress.write_text("")
+        command = [*under, *PYTEST, f"--progress={progress}", *["--emulated"] * self._rehearse]
+        command += ["-m", f"{MARKS} and {'slow' if slow else 'not slow'}"]
+        if not slow:  # A hang must not pass for a lack of time. No signal ends a wait for the GPU.
+            command += [f"--timeout={self._seconds / 2}", "--timeout-method=thread"]
+        stage = self.stage(name, [*command, *options, *paths], **variables)
+        stage |= summarise(progress, until=self._deadline)
+        if stage["outcome"] not in ("timed out", "not run"):
+            stage["left"] = []
+        elif not (stage["left"] or stage["passed"] or stage["failures"]):  # none was collected
+            stage["left"] = list(paths)
+        if stage["failures"]:
+            stage["outcome"] = "failed"
+        elif stage["outcome"] == "passed" and not stage["passed"]:
+            stage["outcome"] = "all skipped"
         return stage
 
 
@@ -172,19 +175,6 @@ def run_until(command, seconds, log, variables):
         process.wait()
 
 
-def summarise(junit):
-    passed, skipped, failures = 0, 0, {}
-    for case in ElementTree.parse(junit).iterfind(".//testcase[@name]"):
-        if faults := case.findall("failure") + case.findall("error"):
-            name = f"{case.get('classname')}::{case.get('name')}"
-            failures[name] = faults[0].get("message", "")[:300]
-        elif case.find("skipped") is not None:
-            skipped += 1
-        else:
-            passed += 1
-    return {"passed": passed, "skipped": skipped, "failures": failures}
-
-
 def slug(text):
     return re.sub(r"\W+", "-", text).lower()
 
@@ -197,7 +187,7 @@ def install_wheels(run):
     if not stamp.exists() or stamp.read_text() != wanted:
         shutil.rmtree(stamp.parent, ignore_errors=True)
         command = [*PIP, f"--target={stamp.parent}", *wheels]
-        if wheels and run.stage("install wheels", command, run.share(0.15))["outcome"] == "passed":
+        if wheels and run.stage("install wheels", command)["outcome"] == "passed":
             stamp.write_text(wanted)
 
 
@@ -205,7 +195,7 @@ def install_slotwise(run):
     for stale in (WORK / "site", ROOT / "build" / "lib"):  # setuptools would ship the second
         shutil.rmtree(stale, ignore_errors=True)
     command = [*PIP, "--no-build-isolation", f"--target={WORK / 'site'}", ROOT]
-    run.stage("install slotwise", command, run.share(0.1))
+    run.stage("install slotwise", command)
 
 
 def describe_machine(run):
@@ -222,78 +212,121 @@ def sanitize(run):
     memcheck = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     # With torch's caching, an access just past a tensor would still lie inside an allocation.
     variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    stage = run.pytest("compute-sanitizer", [SANITIZED], run.share(0.12), memcheck, **variables)
+    stage = run.pytest("compute-sanitizer", [SANITIZED], under=memcheck, **variables)
     if "Device not supported" in run.log(stage["name"]).read_text(errors="replace"):
         run.stages.remove(stage)
         run.skip("compute-sanitizer", "it refuses this device")
 
 
-def run_stages(run, paths):
-    """The headline comes first, in case the machine is lost."""
+def run_stages(run, paths, slow):
+    """`paths` are relative to the root. Each stage builds only what it loads."""
 
     def chosen(file):
-        return any(map((ROOT / file).is_relative_to, paths))
+        return any(map(Path(file).is_relative_to, paths))
 
-    build = [sys.executable, "-m", "bench.build_modules", *run.options]
-    run.stage("build FlashInfer", build, run.share(0.35))
     if chosen(HEADLINE):
-        run.pytest(HEADLINE, ["-s", HEADLINE], run.share(0.25))
-    within = [path for path in paths if path.is_relative_to(ROOT / KERNELS)]
-    if files := [KERNELS] if chosen(KERNELS) else within:
-        saving = f"--benchmark-storage={run.results / 'kernels'}", "--benchmark-save=gpu-check"
-        run.pytest(KERNELS, [*files, *saving], run.share(0.3))
-    if chosen(AGAINST_STOCK):
-        run.pytest("a random model against stock", [AGAINST_STOCK], run.share(0.12))
-    if tests := [path for path in paths if path.is_relative_to(ROOT / "tests")]:
+        run.build("head-64", "xqa-64")
+        run.pytest(HEADLINE, [HEADLINE], ["-s"])
+    if AGAINST_STOCK in paths and not slow:
+        run.build("head-64", "window", "fp8", "latent")
+        run.pytest("a random model against stock", [AGAINST_STOCK])
+        paths = [path for path in paths if path != AGAINST_STOCK]
+    saving = f"--benchmark-storage={run.results / 'kernels'}", f"--benchmark-save={run.name}"
+    kernels = (f"{KERNELS}/{file.name}" for file in (ROOT / KERNELS).glob("test_*.py"))
+    if files := sorted(file for file in kernels if chosen(file) and file != SAMPLING):
+        run.build("head-128", "xqa-128", "latent", "page")
+        run.pytest(KERNELS, files, saving)
+    if chosen(SAMPLING):
+        run.build("sampling")
+        run.pytest(SAMPLING, [SAMPLING], saving)
+    # One process a file, so that a fault on the GPU spoils no other file's figures.
+    for file in filter(chosen, BENCHMARKS):
+        run.build("head-64")
+        run.pytest(file, [file], ["-s"])
+    if tests := [path for path in paths if Path(path).is_relative_to("tests")]:
+        if not all(Path(path).is_relative_to("tests/kernels") for path in tests):
+            run.build("head-128", "head-64", "window", "fp8", "soft-cap", "latent", "page")
         workers = max(1, min(os.cpu_count() * 3 // 4, 12))
         options = [f"--numprocesses={workers}", "--dist=worksteal"]
-        run.pytest("tests", [*options, *tests], run.share(0.25), OMP_NUM_THREADS="1")
-    if chosen(SANITIZED):
+        run.pytest("tests", tests, options, slow=slow, OMP_NUM_THREADS="1")
+    if chosen(SANITIZED) and not slow:
         sanitize(run)
-    # One process a file, so that a fault on the GPU spoils no other file's figures.
-    files = list(filter(chosen, BENCHMARKS))
-    for done, file in enumerate(files):
-        # Most files leave some of their share, so each may take up to twice its own.
-        run.pytest(file, ["-s", file], 2 * run.seconds_left / (len(files) - done + 1))
 
 
-def check(paths, seconds, rehearse):
-    results = WORK / "logs" if rehearse else ROOT / "bench" / "results"
-    run = Run(seconds, results, rehearse)
+def verdict(stages):
+    """Running out of time is no failure, unless it left no test passed."""
+    failed = any(stage["outcome"] in ("failed", "all skipped") for stage in stages)
+    return not failed and any(stage.get("passed") for stage in stages)
+
+
+def check(paths, part, options):
+    results = WORK / "rehearsal" if options.rehearse else ROOT / "bench" / "results"
+    seconds = options.seconds or (REHEARSAL_SECONDS if options.rehearse else SECONDS)
+    run = Run(seconds, results, options.rehearse, f"gpu-check{part}")
     install_wheels(run)
     install_slotwise(run)
     machine = describe_machine(run)
-    if not machine["hardware"] and not rehearse:
+    if not machine["hardware"] and not options.rehearse:
         sys.exit("torch sees no GPU. --rehearse runs on the emulator instead.")
-    run_stages(run, paths)
+    card = slug("emulator" if options.rehearse else machine["hardware"])
+    file, earlier = results / f"gpu-check{part}.{card}.json", []
+    if options.resume:
+        if not file.exists():
+            sys.exit(f"there is no run to resume: {file} is missing")
+        summary = json.loads(file.read_text())
+        paths, earlier = summary["left"], summary["stages"]
+    run_stages(run, paths, options.slow)
 
-    passed = all(stage["outcome"] in ("passed", "skipped") for stage in run.stages)
+    passed = verdict(earlier + run.stages) and (verdict(run.stages) or not paths)
+    left = list(dict.fromkeys(path for stage in run.stages for path in stage.get("left", ())))
     summary = {"date": datetime.date.today().isoformat(), "machine": machine, "passed": passed}
-    path = results / f"gpu-check.{slug('emulator' if rehearse else machine['hardware'])}.json"
+    summary |= {"left": left, "stages": earlier + run.stages}
     results.mkdir(exist_ok=True)
-    path.write_text(json.dumps(summary | {"stages": run.stages}, indent=1) + "\n")
-    print(f"{'passed' if passed else 'FAILED'}: see {path}, and the logs in {WORK / 'logs'}")
+    file.write_text(json.dumps(summary, indent=1) + "\n")
+    if left:
+        print(f"UNFINISHED: the same command with --resume goes on with {' '.join(left)}")
+    outcome = "FAILED" if not passed else "passed so far" if left else "passed"
+    print(f"{outcome}: see {file}, and the logs in {run.logs}")
     return 0 if passed else 1
 
 
-def main():
+def part_name(words, slow):
+    """What tells this command's summary and logs from those of any other."""
+    text = " ".join([*sorted(words), *["slow"] * slow])
+    if not re.fullmatch(r"[a-z ]*", text):
+        text = hashlib.sha256(text.encode()).hexdigest()[:8]
+    return f"-{slug(text)}" if text else ""
+
+
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("paths", nargs="*", type=Path, help="only these, under tests/ or bench/")
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        help="paths under tests/ or bench/, or `benchmarks` for those that the default leaves out. "
+        f"The default is {' '.join(DEFAULT)}",
+    )
+    parser.add_argument("--slow", action="store_true", help="run the tests marked slow instead")
+    parser.add_argument("--resume", action="store_true", help="run what this command last left")
     parser.add_argument("--seconds", type=float, help=f"the limit for the whole run: {SECONDS}")
     parser.add_argument("--rehearse", action="store_true", help="use the emulator; record nothing")
     parser.add_argument(
         "--fetch-wheels", metavar="PYTHON", help="fill .whl/ for a host's Python, such as 3.12"
     )
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.fetch_wheels:
         return fetch_wheels(options.fetch_wheels)
-    folders = [ROOT / "tests", ROOT / "bench"]
-    paths = [path.resolve() for path in options.paths] or folders
-    for path in paths:
-        if not path.exists() or not any(map(path.is_relative_to, folders)):
+    words, paths = [], []
+    for word in options.paths or ["tests"] * options.slow:
+        path = Path(word).resolve()
+        if word == "benchmarks":
+            paths += BENCHMARKS
+        elif path.exists() and any(path.is_relative_to(ROOT / top) for top in ("tests", "bench")):
+            paths.append(word := path.relative_to(ROOT).as_posix())
+        else:
             parser.error(f"{path} is not a file or folder under tests/ or bench/")
-    seconds = options.seconds or (REHEARSAL_SECONDS if options.rehearse else SECONDS)
-    return check(paths, seconds, options.rehearse)
+        words.append(word)
+    return check(paths or DEFAULT, part_name(words, options.slow), options)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error:decoding eagerly")
 BATCHES, PROMPT_LENGTH, STEPS, FEW = sized(([1, 32, 256], 256, 64, 8), ([2], 14, 8, 1))
 FA2, XQA = "FA2 planned by the host", "XQA, with no plan"
 GENERATE, BATCHED = "`generate()`", "`generate_batch`"
-TARGETS = {FA2: 1.1, XQA: None, GENERATE: 3, BATCHED: 1.5}
+TARGETS = {FA2: 1.1, BATCHED: 1.5, XQA: None, GENERATE: 3}  # they run in this order
 
 
 @pytest.fixture
