@@ -22,6 +22,9 @@ class DenseRows(NamedTuple):
     Row i's page j is `page_table[row_ids[i], j * divisor] // divisor`, and its length is
     `lengths[i] + length_offset`, clamped to `capacity`. It is empty if `lengths[i]` is not
     positive, if it is shorter than its new tokens, or if its id is outside the table.
+
+    With an `index_mapping`, each entry e of the table stands for `index_mapping[e]`, or for -1 if
+    there is no such element.
     """
 
     page_table: torch.Tensor
@@ -32,6 +35,7 @@ class DenseRows(NamedTuple):
     divisor: int = 1
     length_offset: int = 0
     qo_indptr: torch.Tensor | None = None  # for rows that differ in their numbers of new tokens
+    index_mapping: torch.Tensor | None = None
 
 
 @triton.jit
@@ -68,18 +72,30 @@ def _length(
     return tl.where(is_live, length, 0).to(tl.int32)
 
 
+@triton.jit
+def _entries(pointers, wanted, index_mapping, mapping_size, mapping_stride):
+    entries = tl.load(pointers, wanted, other=-1)
+    if index_mapping is not None:
+        is_mapped = (entries >= 0) & (entries < mapping_size)
+        entries = tl.load(index_mapping + entries.to(tl.int64) * mapping_stride, is_mapped, -1)
+    return entries
+
+
 @triton.jit(
     do_not_specialize=[
         "table_rows", "row_stride", "length_stride", "row_id_stride",
-        "capacity", "length_offset", "new_tokens", "qo_stride",
+        "capacity", "length_offset", "new_tokens", "qo_stride", "mapping_size", "mapping_stride",
     ],
-    do_not_specialize_on_alignment=["page_table", "lengths", "row_ids", "qo_indptr"],
+    do_not_specialize_on_alignment=[
+        "page_table", "lengths", "row_ids", "qo_indptr", "index_mapping",
+    ],
 )  # fmt: skip
 def _write_csr(
     indptr, indices, last_page_len, places, qo_indptr_copy,
     page_table, table_rows, row_stride, page_stride,
     lengths, length_stride, row_ids, row_id_stride,
     capacity, length_offset, new_tokens, qo_indptr, qo_stride,
+    index_mapping, mapping_size, mapping_stride,
     PAGE_SIZE: tl.constexpr, DIVISOR: tl.constexpr,
     ROWS: tl.constexpr, PAGES: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
@@ -112,7 +128,8 @@ def _write_csr(
     offset = lane.to(tl.int64) * PAGES
     while offset < num_pages:
         index = offset + tl.arange(0, PAGES)
-        page = tl.load(row_pages + index * DIVISOR * page_stride, index < num_pages, other=0)
+        pointers = row_pages + index * DIVISOR * page_stride
+        page = _entries(pointers, index < num_pages, index_mapping, mapping_size, mapping_stride)
         tl.store(indices + first_index + index, (page // DIVISOR).to(tl.int32), index < num_pages)
         offset += tl.num_programs(1) * PAGES
 
@@ -130,8 +147,8 @@ def _write_csr(
             token = tl.arange(0, TOKENS).to(tl.int64)
             position = length - new_tokens + token
             stored = (token < new_tokens) & (position >= 0)
-            column = position // PAGE_SIZE * DIVISOR
-            entry = tl.load(row_pages + column * page_stride, stored, other=-1).to(tl.int64)
+            ends = row_pages + position // PAGE_SIZE * DIVISOR * page_stride
+            entry = _entries(ends, stored, index_mapping, mapping_size, mapping_stride).to(tl.int64)
             place = tl.where(entry >= 0, entry // DIVISOR * PAGE_SIZE + position % PAGE_SIZE, -1)
             tl.store(places + row.to(tl.int64) * new_tokens + token, place, token < new_tokens)
 
@@ -148,6 +165,7 @@ def write_csr(
     it gets the largest, so that it is in order and those rows fit in no Q.
     """
     count, row_ids, starts = rows.lengths.shape[0], rows.row_ids, rows.qo_indptr
+    mapping = rows.index_mapping
     lanes = lanes_per_row(count, ceil_div(rows.capacity, rows.page_size), _PAGE_BLOCK)
     launch(
         _write_csr, (count, lanes),
@@ -156,6 +174,7 @@ def write_csr(
         rows.lengths, rows.lengths.stride(0), row_ids, 0 if row_ids is None else row_ids.stride(0),
         rows.capacity, rows.length_offset, 0 if places is None else places.shape[0] // count,
         starts, 0 if starts is None else starts.stride(0),
+        mapping, *((0, 0) if mapping is None else (mapping.shape[0], mapping.stride(0))),
         PAGE_SIZE=rows.page_size, DIVISOR=rows.divisor,
         ROWS=_ROW_BLOCK, PAGES=_PAGE_BLOCK, TOKENS=MAX_TOKENS_PER_ROW,
     )  # fmt: skip
@@ -175,6 +194,12 @@ def write_csr_torch(
     def count_to(end: int) -> torch.Tensor:
         return torch.arange(end, device=table.device)
 
+    def mapped(entries: torch.Tensor) -> torch.Tensor:
+        if (mapping := rows.index_mapping) is None:
+            return entries
+        inside = entries.clamp(0, len(mapping) - 1)
+        return torch.where(inside == entries, mapping[inside], -1)
+
     new_tokens = 0 if places is None else len(places) // count
     row_ids = count_to(count) if rows.row_ids is None else rows.row_ids
     lengths = rows.lengths.long().clamp(max=rows.capacity) + rows.length_offset
@@ -188,7 +213,7 @@ def write_csr_torch(
 
     index = count_to(min(len(indices), count * ceil_div(rows.capacity, page_size)))
     listed, row = index < indptr[-1], torch.searchsorted(indptr[1:-1], index, right=True)
-    entries = table[row_ids[row], (index - indptr[row]) * listed]
+    entries = mapped(table[row_ids[row], (index - indptr[row]) * listed])
     pages = entries.div(rows.divisor, rounding_mode="trunc")
     indices[: len(index)] = torch.where(listed, pages, indices[: len(index)])
 
@@ -197,7 +222,7 @@ def write_csr_torch(
         qo_indptr[1:].masked_fill_((rows.qo_indptr.diff() < 0).cumsum(0) > 0, _INT32_MAX.value)
     if places is not None:
         positions = lengths[:, None] - new_tokens + count_to(new_tokens)
-        entries = table[row_ids[:, None], positions.clamp(min=0) // page_size].long()
+        entries = mapped(table[row_ids[:, None], positions.clamp(min=0) // page_size]).long()
         found = entries // rows.divisor * page_size + positions % page_size
         places.copy_(torch.where((positions >= 0) & (entries >= 0), found, -1).flatten())
 

@@ -40,6 +40,9 @@ class CsrAttention:
         """The names of the backends that have run."""
         return sorted(self._ran)
 
+    def may_plan_on_host(self, layer: Layer) -> bool:
+        return not self._choice or self._choice.may_plan_on_host(layer)
+
     def reserve(self, batch: Batch, layer: Layer) -> None:
         """Build and self-test what such a batch needs, which a capture cannot."""
         if self._choice:

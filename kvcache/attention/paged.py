@@ -1,6 +1,7 @@
 """Attention over an engine's own page table, lengths and pool."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -119,6 +120,11 @@ class PagedAttention:
         """The attention backends that have really run."""
         return self._attention.backends
 
+    @cached_property
+    def gains_from_lengths_cpu(self) -> bool:
+        """Whether FA3 or torch attention may serve prompts, which they plan on the host."""
+        return self._attention.may_plan_on_host(self._layer)
+
     def reserve(self, rows: int, tokens_per_row: int = 1) -> None:
         """Build, self-test and allocate for steps of up to so many rows, ahead of a capture."""
         batch, _ = self._buffers.for_size(self._checked_rows(rows), _checked_tokens(tokens_per_row))
@@ -137,6 +143,7 @@ class PagedAttention:
         row_ids: torch.Tensor | None = None,
         divisor: int = 1,
         length_offset: int = 0,
+        index_mapping: torch.Tensor | None = None,
     ) -> None:
         """Describe a step. `lengths` count its own tokens, and a row of length 0 is padding.
 
@@ -148,11 +155,16 @@ class PagedAttention:
         of `tokens_per_row` tokens then decode, and the rest go by `lengths_cpu` if that is given.
 
         Row i's page j is `page_table[row_ids[i], j * divisor] // divisor`, and `length_offset` is
-        added to each length but padding's.
+        added to each length but padding's. With an `index_mapping`, each entry of the table is
+        looked up there before it is divided. Only the entries of live pages are read.
         """
         self._planned = None  # a plan that fails must not leave the last one in force
         tokens_per_row = _checked_tokens(tokens_per_row)
         rows = self._dense_rows(page_table, lengths, row_ids, divisor, length_offset)
+        if index_mapping is not None:
+            check_tensor("index_mapping", index_mapping, (None,), INDEX_DTYPES, self._device)
+            whole_number("the length of index_mapping", index_mapping.shape[0], 1)
+            rows = rows._replace(index_mapping=index_mapping)
         self._takes_padding = qo_indptr_cpu is not None
         if qo_indptr is not None or max_query_len is not None:
             if qo_indptr_cpu is not None or tokens_per_row != 1:

@@ -103,6 +103,7 @@ def serve():
         append_kv(k[:rows], k[:rows], pages, metadata, kernels="triton")
         attention.plan(table[rows // 2 :], lengths[rows // 2 :], rows, length_offset=first)
         attention.plan(table, lengths, qo_indptr=step._batches[0].qo_indptr, max_query_len=length)
+        attention.plan(table, lengths, index_mapping=step.places[rows // 2 :])
         step = cache.decode_step(tokens_per_row=rows)
         step.rollback(torch.zeros(step.num_rows, dtype=torch.int64))
         step.retire(torch.zeros(step.num_rows, dtype=torch.int64))

@@ -23,10 +23,10 @@ def test_kernels_compile_once_without_spills_and_move_128_bits(capability, pytes
     )
     found = json.loads(printed)
     # Append also quantises, and stores latents. The CSR kernel may write the slot mapping too, or
-    # take a qo_indptr.
+    # take a qo_indptr or an index_mapping.
     assert {name: len(each) for name, each in found.items()} == dict.fromkeys(KERNELS, 1) | {
         "_append": 3,
-        "_write_csr": 3,
+        "_write_csr": 4,
         "_scan_logits": 3,  # one for each mode of sampling
         "_pick_token": 2,
     }

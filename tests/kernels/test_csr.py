@@ -68,6 +68,36 @@ def test_a_table_with_an_entry_for_each_token(run, device, guards, page_size, ne
     ]
 
 
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_entries_are_looked_up_in_a_mapping(run, device, guards, page_size):
+    def tokens_of(pages):
+        return (pages[..., None] * page_size + torch.arange(page_size, device=device)).flatten(-2)
+
+    pages, mapped = (torch.randperm(3 * 600, device=device) for _ in range(2))
+    table, mapping = tokens_of(pages.view(3, 600)).int(), tokens_of(mapped)
+    lengths = [520 * page_size + 1, 0, 2]
+    counts = [-(-length // page_size) for length in lengths]
+    strided = mapping.repeat_interleave(2)[::2]
+    sizes = page_size, 600 * page_size
+    rows = DenseRows(table, pages.new_tensor(lengths), *sizes, None, page_size, 0, None, strided)
+    csr, places = empty_csr(3, sum(counts), device), guards.around(pages.new_zeros(6))
+
+    run.write_csr(rows, csr, places)
+
+    wanted = mapped[pages].view(3, 600).tolist()
+    assert csr[1].tolist() == wanted[0][: counts[0]] + wanted[2][: counts[2]]
+    slots = mapping[table].tolist()
+    assert places.tolist() == [*slots[0][lengths[0] - 2 : lengths[0]], -1, -1, *slots[2][:2]]
+
+
+def test_an_entry_outside_the_mapping_gets_no_slot(run, device, guards):
+    table = torch.tensor([[-1], [3], [2**40], [2]], device=device)
+    mapping, places = guards.around(table.new_tensor([7, 8, 9])), table.new_zeros(4)
+    rows = DenseRows(table, table.new_ones(4), 1, 1, index_mapping=mapping)
+    run.write_csr(rows, empty_csr(4, 4, device), places)
+    assert places.tolist() == [-1, -1, -1, 9]
+
+
 def test_ragged_rows_that_are_shorter_than_their_queries_are_empty(run, device, guards):
     table = torch.arange(8, device=device).view(4, 2)
     starts = table.new_tensor([0, 3, 9, 9, 2**40]).repeat_interleave(2)[::2]

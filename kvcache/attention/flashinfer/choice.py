@@ -40,8 +40,8 @@ class Selection(NamedTuple):
     reason: str | None = None  # why FlashInfer does not serve
 
 
-def refusal(layer: Layer, batch: Batch) -> str | None:
-    """Why FlashInfer cannot serve this at all."""
+def refusal(layer: Layer, batch: Batch | None = None) -> str | None:
+    """Why FlashInfer cannot serve such a layer at all, or cannot in this batch."""
     spec = layer.spec
     if layer.dtype not in (torch.float16, torch.bfloat16):
         return f"FlashInfer takes float16 and bfloat16, not {layer.dtype}"
@@ -49,6 +49,8 @@ def refusal(layer: Layer, batch: Batch) -> str | None:
         return reason
     if spec.chunk and spec.chunk % layer.page_size:
         return f"FlashInfer takes chunks of whole pages of {layer.page_size}, not {spec.chunk}"
+    if batch is None:
+        return None
     if ceil_div(batch.lengths_cpu, layer.page_size).sum() * layer.page_size >= OFFSET_LIMIT:
         return "FlashInfer counts a batch's keys in 32 bits"
     if batch.num_tokens * layer.num_qo_heads * spec.head_dim >= OFFSET_LIMIT:
@@ -118,6 +120,15 @@ class BackendChoice:
             return f"FlashInfer could not be imported ({describe(error)})"
         return None
 
+    def may_plan_on_host(self, layer: Layer) -> bool:
+        """Whether the rule can give such a layer's prompts to a backend that needs the lengths."""
+        if refusal(layer) or self._import_failure or self._decode == "each":
+            return True
+        return self._may_prefill_on_fa3(layer)
+
+    def _may_prefill_on_fa3(self, layer: Layer) -> bool:
+        return self._decode == "auto" and not layer.spec.latent and takes_fa3(layer, self._device)
+
     def select(self, batch: Batch, layer: Layer) -> Selection:
         if layer not in batch.plans:
             if reason := refusal(layer, batch) or self._import_failure:
@@ -162,8 +173,7 @@ class BackendChoice:
                     break
         # Graphs are made before serving begins, and FA3 takes minutes to build.
         is_warm_up = batch.replayed_by and not transfer.capturing(self._device)
-        may_prefill_on_fa3 = is_warm_up and self._decode == "auto" and not layer.spec.latent
-        if may_prefill_on_fa3 and takes_fa3(layer, self._device):
+        if is_warm_up and self._may_prefill_on_fa3(layer):
             self._failure(fa2.Fa3, layer)
 
     def _warn_once(self, message: str, reasons: str) -> None:

@@ -7,9 +7,8 @@ import torch
 from slotwise.kvcache import KvCacheError, LayerSpec, PagedAttention
 from slotwise.kvcache.attention import decode_buffers
 from tests.conftest import HAS_GPU
-from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
+from tests.kvcache.flashinfer_harness import FP8, capture_own_graph, capturing
 from tests.kvcache.own_engine import Engine, decode_in_a_graph
-from tests.kvcache.replay import pretend_capture
 
 LAYERS = [
     {},
@@ -87,6 +86,21 @@ class Scenes:
         engine.attention.plan(table, before, 2, row_ids=row_ids, divisor=4, length_offset=2, **host)
         engine.check(engine.layer(*inputs), inputs, counts)
 
+    @pytest.mark.parametrize("kind", ["decode", "ragged", "mixed"])
+    def test_a_table_whose_entries_are_mapped(self, device, kind):
+        engine = Engine(device, [300, 0, 17])
+        counts = [2, 2, 2 if kind == "decode" else 5]
+        starts, inputs = np.cumsum([0, *counts]), engine.inputs(sum(counts))
+        step = {
+            "decode": {"tokens_per_row": 2},
+            "ragged": {"qo_indptr": torch.tensor(starts, device=device), "max_query_len": 5},
+            "mixed": {"tokens_per_row": 2, "qo_indptr_cpu": starts},
+        }[kind]
+        mapping = engine.page_table.flatten().flip(0)
+        table = torch.arange(len(mapping), device=device).flip(0).view(engine.page_table.shape)
+        engine.attention.plan(table, engine.lengths, index_mapping=mapping, **step)
+        engine.check(engine.layer(*inputs), inputs, counts)
+
     @pytest.mark.parametrize(("max_seq_len", "longest"), [(4096, 64), (50, 50)])
     def test_impossible_lengths_are_clamped(self, device, max_seq_len, longest):
         engine = Engine(device, [longest, 0, 0, longest], width=4, max_seq_len=max_seq_len)
@@ -120,6 +134,7 @@ class Scenes:
         engine.check(out, inputs, [1, 5])
 
 
+@pytest.mark.cuda
 @pytest.mark.usefixtures("flashinfer")
 class TestOnFlashInfer(Scenes):
     def names(self, *backends):
@@ -166,9 +181,9 @@ class TestOnTorch(Scenes):
         return ["torch"]
 
 
+@pytest.mark.cuda
 @pytest.mark.usefixtures("flashinfer")
-def test_torch_attention_on_a_gpu_keeps_nothing_between_replays(device, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+def test_torch_attention_on_a_gpu_keeps_nothing_between_replays(device):
     engine = Engine(device, STEPS[0], dtype=torch.float32)
     inputs = engine.inputs(8)
     engine.attention.plan(engine.page_table, engine.lengths, 2)
@@ -204,6 +219,8 @@ REFUSALS = [
     (lambda e: plan(e, row_ids=e.lengths[:1]), "lengths has shape"),
     (lambda e: plan(e, tokens_per_row=65), "tokens_per_row"),
     (lambda e: plan(e, divisor=0), "divisor"),
+    (lambda e: plan(e, index_mapping=e.page_table), "index_mapping has shape"),
+    (lambda e: plan(e, index_mapping=e.lengths[:0]), "length of index_mapping"),
     (lambda e: e.attention.reserve(4), "max_rows"),
     (mixed([0, 3], [20, 5]), "qo_indptr_cpu has shape"),
     (mixed([0, 3, 2], [20, 5]), "never fall"),
@@ -238,12 +255,13 @@ def test_a_prompt_in_no_row_of_the_table_shifts_no_other_row():
     plan(engine, row_ids=torch.tensor([-1, 0]), qo_indptr_cpu=[0, 2, 4], lengths_cpu=[0, 20])
 
 
+@pytest.mark.cuda
 def test_nothing_runs_without_a_plan(device):
     engine = Engine(device, [20, 5], dtype=torch.float32)
     with pytest.raises(KvCacheError, match=r"call plan\(\) before"):
         run(engine)
     plan(engine)
-    with pretend_capture(), pytest.raises(KvCacheError, match="a graph cannot hold it"):
+    with capturing(device), pytest.raises(KvCacheError, match="a graph cannot hold it"):
         plan(engine, qo_indptr_cpu=[0, 2, 4])
     with pytest.raises(KvCacheError, match=r"call plan\(\) before"):
         engine.layer(*engine.inputs(2))
