@@ -1,6 +1,7 @@
 """Append and attention as plain functions, for callers that have CSR arrays and a pool."""
 
 import functools
+import threading
 
 import numpy as np
 import torch
@@ -90,12 +91,16 @@ def paged_attention(
     spec = LayerSpec(k_pages.shape[2], k_pages.shape[3], window, soft_cap)
     layer = Layer(spec, q.shape[1], metadata.page_size, q.dtype, k_pages.dtype, layout)
     scales = Scales.checked(layer, scale, k_scale, v_scale)
-    out = _attention(q.device).run(batch, layer, q[:tokens], pools, scales)
+    stream = torch.cuda.current_stream(q.device) if q.is_cuda else None
+    out = _attention(q.device, stream, threading.get_ident()).run(
+        batch, layer, q[:tokens], pools, scales
+    )
     return out if tokens == len(q) else torch.cat([out, torch.zeros_like(q[tokens:])])
 
 
 @functools.cache
-def _attention(device: torch.device) -> CsrAttention:
+def _attention(device: torch.device, stream: object, thread: int) -> CsrAttention:
+    """Calls that may run at once must not write their schedules in the same place."""
     return CsrAttention(device, "auto", choose("auto", device))
 
 

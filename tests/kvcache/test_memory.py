@@ -1,7 +1,11 @@
 import pytest
 import torch
 
-from slotwise.kvcache import PagedKvCache
+from slotwise.kvcache import LayerSpec, PagedAttention, PagedKvCache, paged_attention
+from slotwise.kvcache.attention.flashinfer import private
+from slotwise.kvcache.testing import random_batch, reference_attention
+from tests.kvcache.flashinfer_harness import assert_rows_close
+from tests.kvcache.own_engine import LATENT, Engine
 from tests.memory import bytes_held
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
@@ -30,3 +34,50 @@ def test_tables_and_workspaces_take_under_a_hundredth_of_a_pool_of_8_gib(flashin
     layer = sum(pool.nbytes for pool in cache.layer_pages(0))
     # Only the pool grows with the layers, so one of them stands for 32.
     assert 0 < held - layer <= 0.01 * 32 * layer
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [LayerSpec(2, 64), LayerSpec(1, 512 + 64, v_head_dim=512, latent=True)],
+    ids=["fa2", "mla"],
+)
+def test_a_backend_keeps_no_scratch_memory(flashinfer, device, spec):
+    def serve():
+        attention = PagedAttention(spec, 8, max_rows=4, max_seq_len=640, device=device)
+        attention.reserve(4, 4)
+        return attention
+
+    _, held = bytes_held(serve)
+    assert 0 < held < 1 << 20  # These are its schedules and page indices.
+
+
+@pytest.mark.parametrize("layer", [{}, {"window": 40}, LATENT], ids=["full", "window", "mla"])
+def test_what_the_scratch_memory_held_before_changes_nothing(
+    flashinfer, device, monkeypatch, layer
+):
+    fresh = private._float_workspace
+    monkeypatch.setattr(private, "_float_workspace", lambda *args: fresh(*args).fill_(255))  # NaN
+    engine, counts = Engine(device, [640, 0, 9, 300], **layer), [3, 2, 0, 40]
+    inputs, starts = engine.inputs(50), torch.tensor([0, 3, 5, 5, 45], device=device)
+    engine.attention.plan(engine.page_table, engine.lengths, qo_indptr=starts, max_query_len=40)
+    engine.check(engine.layer(*inputs), inputs, counts)
+    inputs = engine.inputs(4)
+    engine.attention.plan(engine.page_table, engine.lengths)
+    engine.check(engine.layer(*inputs), inputs, 1)
+
+
+@pytest.mark.usefixtures("strict_cuda")
+def test_attention_on_two_streams_shares_no_memory(flashinfer, device):
+    """The strict device would report two streams that write one schedule or scratch as a race."""
+    shape = {"num_qo_heads": 4, "num_kv_heads": 2, "head_dim": 64, "device": device}
+    batches = [random_batch([1, 2], [600, n], **shape) for n in (9, 300)]
+    expected = [reference_attention(*batch) for batch in batches]
+    streams, outs = [torch.cuda.Stream(device) for _ in batches], []
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream(device))
+    for stream, batch in list(zip(streams, batches, strict=True)) * 2:
+        with torch.cuda.stream(stream):
+            outs.append(paged_attention(*batch))
+    torch.cuda.synchronize(device)
+    for out, wanted in zip(outs, expected * 2, strict=True):
+        assert_rows_close(out, wanted)

@@ -1,4 +1,4 @@
-"""What FlashInfer's backends share: its import, scratch memory and an interface."""
+"""What FlashInfer's backends share: its import, memory for plans and an interface."""
 
 import os
 import shutil
@@ -96,7 +96,7 @@ class Resources:
         return work_item_budget(layer, self.multiprocessors)
 
     def scratch(self, size: int) -> torch.Tensor:
-        """FlashInfer's float workspace, for partial outputs. Nothing in it outlives a launch."""
+        """A float workspace for FlashInfer's own wrappers, which keep the one that they get."""
         if size not in self._scratch:
             self._scratch[size] = _zeros(size, self.device)
         return self._scratch[size]

@@ -72,8 +72,8 @@ class DevicePlanned(Backend):
         super().__init__(layer, resources)
         self._budget = resources.budget(layer) if self.splits else 0
         partials = ceil_div(self._budget * _LARGEST_TILE, layer.group_size)
-        self._scratch = resources.scratch(max(partial_bytes(layer, partials), 16))
-        self._kernel = Fa2Kernel(layer, self._scratch)
+        self._most_scratch = partial_bytes(layer, partials)
+        self._kernel = Fa2Kernel(layer, resources.device)
         self._workspaces = Workspace(resources.device), Workspace(resources.device)
         self._unsplit_decodes: list[tuple[int, int, Schedule]] = []  # by queries a row, and rows
 
@@ -149,7 +149,7 @@ class DevicePlanned(Backend):
             may_split &= tiles <= self._budget
         budget = self._budget if may_split else 0
         info, size, scratch_size = fa2_plan_info(layer, rows, tokens, tile, tiles, budget)
-        if scratch_size > self._scratch.nbytes:  # so many tokens fill the GPU
+        if scratch_size > self._most_scratch:  # so many tokens fill the GPU
             info, size, _ = fa2_plan_info(layer, rows, tokens, tile, tiles, budget=0)
         schedule = schedule_in(self._workspaces[nth].at_least(size), info, layer, budget, tokens)
         return schedule._replace(min_query_len=min_query_len, max_query_len=max_query_len)
@@ -193,12 +193,12 @@ class HostPlanned(Backend):
     """Planned at every step from exact lengths, through FlashInfer's public calls alone."""
 
     plans_on_host = True
-    kernel = "fa2"
+    kernel, splits = "fa2", True
 
     def __init__(self, layer: Layer, resources: Resources) -> None:
         super().__init__(layer, resources)
         # FlashInfer asks for fp32 outputs, and in 0.7.0 for as many tokens as a tile has heads.
-        partials = _LARGEST_TILE * resources.budget(layer)
+        partials = _LARGEST_TILE * resources.budget(layer) if self.splits else 0
         self._wrapper = load_flashinfer().BatchPrefillWithPagedKVCacheWrapper(
             resources.scratch(2 * partial_bytes(layer, partials) + 256),
             layer.layout,
@@ -261,7 +261,7 @@ class HostPlanned(Backend):
 class Fa3(HostPlanned):
     """Hopper's kernel, behind the same wrapper."""
 
-    kernel = "fa3"
+    kernel, splits = "fa3", False
 
 
 def _await_upload(uploaded: torch.cuda.Event, device: torch.device) -> None:

@@ -64,11 +64,6 @@ def can_plan_on_host(batch: Batch, layer: Layer, resources: Resources) -> bool:
 
 
 class _Mla(Backend):
-    def __init__(self, layer: Layer, resources: Resources) -> None:
-        super().__init__(layer, resources)
-        size = mla_partial_bytes(layer.spec.v_dim, resources.multiprocessors)
-        self._scratch = resources.scratch(size)
-
     def _latent_and_rotary(self, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         size = self._layer.spec.v_dim
         return vectors[..., :size], vectors[..., size:]
@@ -84,7 +79,7 @@ class DevicePlanned(_Mla):
 
     def __init__(self, layer: Layer, resources: Resources) -> None:
         super().__init__(layer, resources)
-        self._kernel = MlaKernel(self.kernel, layer, self._scratch)
+        self._kernel = MlaKernel(self.kernel, layer, resources.device)
         self._workspace = Workspace(resources.device)
 
     def reserve(self, batch: Batch) -> None:
@@ -136,7 +131,8 @@ class HostPlanned(_Mla):
     def __init__(self, layer: Layer, resources: Resources) -> None:
         super().__init__(layer, resources)
         self._mla = load_flashinfer().mla
-        self._wrapper = self._mla.BatchMLAPagedAttentionWrapper(self._scratch, backend="fa2")
+        scratch = resources.scratch(mla_partial_bytes(layer.spec.v_dim, resources.multiprocessors))
+        self._wrapper = self._mla.BatchMLAPagedAttentionWrapper(scratch, backend="fa2")
         # The kernel loses a key where a tile ends inside a query, so heads are padded to fit.
         self._heads = power_of_two(layer.num_qo_heads)
         self._planned_for: tuple[float, bool] | None = None

@@ -108,10 +108,20 @@ def for_launch(info: PlanInfo, float_workspace: torch.Tensor) -> list[int]:
     return list(info)
 
 
+def _float_workspace(layer: Layer, sums_offset: int, device: torch.device) -> torch.Tensor:
+    """Room for one launch's partial outputs, and for their sums, which begin at this offset.
+
+    Nothing in it outlives the launch. So torch's allocator gives the same memory to all that take
+    turns on a stream or in a graph, and never to two that may run at once.
+    """
+    sums = sums_offset // (layer.spec.v_dim * 2) * 4
+    return torch.empty(max(sums_offset + sums, 16), dtype=torch.uint8, device=device)
+
+
 class Fa2Kernel:
     """The compiled FA2 module, without the wrapper that would plan for it."""
 
-    def __init__(self, layer: Layer, scratch: torch.Tensor) -> None:
+    def __init__(self, layer: Layer, device: torch.device) -> None:
         check_version()
         flashinfer, spec = load_flashinfer(), layer.spec
         dtypes = layer.dtype, layer.kv_dtype, layer.dtype, torch.int32
@@ -120,8 +130,8 @@ class Fa2Kernel:
         self._module = flashinfer.prefill.get_batch_prefill_module(
             "fa2", *dtypes, spec.head_dim, spec.v_dim, *variant
         )
-        self._layer, self._scratch = layer, scratch
-        self._has_pdl = flashinfer.utils.device_support_pdl(scratch.device)
+        self._layer, self._device = layer, device
+        self._has_pdl = flashinfer.utils.device_support_pdl(device)
 
     def run(
         self,
@@ -138,13 +148,14 @@ class Fa2Kernel:
         # A lone query sees every key, so it is spared the mask, as in FlashInfer's decode wrapper.
         is_masked = layer.causal and not (batch.is_decode and batch.max_query_len == 1)
         no_masks_or_alibi, no_fp8_queries, no_rope = [None] * 6, [None] * 3, [1.0, 1e4]
+        scratch = _float_workspace(layer, schedule.info.s_offset, self._device)
         self._module.paged_run(
-            self._scratch, schedule.workspace, for_launch(schedule.info, self._scratch),
+            scratch, schedule.workspace, for_launch(schedule.info, scratch),
             q, *pools, batch.qo_indptr, *batch.metadata.arrays, out, lse,
             int(is_masked), LAYOUTS.index(layer.layout), window_left(layer),
             self._has_pdl if enable_pdl is None else enable_pdl,
             *no_masks_or_alibi, layer.spec.soft_cap or 0.0, softmax_scale,
-            *no_fp8_queries, *no_rope, 0, self._scratch.nbytes,
+            *no_fp8_queries, *no_rope, 0, scratch.nbytes,
         )  # fmt: skip
 
 
@@ -182,13 +193,13 @@ def mla_plan_info(
 class MlaKernel:
     """The compiled MLA module, without the wrapper that would plan for it."""
 
-    def __init__(self, kernel: str, layer: Layer, scratch: torch.Tensor) -> None:
+    def __init__(self, kernel: str, layer: Layer, device: torch.device) -> None:
         check_version()
         flashinfer, spec = load_flashinfer(), layer.spec
         dtypes = layer.dtype, layer.kv_dtype, layer.dtype, torch.int32
         sizes = spec.v_dim, spec.head_dim - spec.v_dim
         self._module = flashinfer.mla._core.get_batch_mla_module(kernel, *dtypes, *sizes, False)
-        self._layer, self._scratch = layer, scratch
+        self._layer, self._device = layer, device
 
     def run(
         self,
@@ -201,8 +212,9 @@ class MlaKernel:
     ) -> None:
         """`parts` are the latent and the rotary part of the queries, then of the pool."""
         layer, in_base_e, no_block_scales = self._layer, False, None
+        scratch = _float_workspace(layer, work.info.partial_lse_offset, self._device)
         self._module.run(
-            self._scratch, work.workspace, list(work.info), *parts, indices, out, lse,
+            scratch, work.workspace, list(work.info), *parts, indices, out, lse,
             int(layer.causal), layer.num_qo_heads, layer.page_size,
             scales.softmax, in_base_e, scales.k, scales.k, no_block_scales,
         )  # fmt: skip

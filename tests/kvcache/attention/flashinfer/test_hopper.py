@@ -34,6 +34,7 @@ def hopper(flashinfer, device, monkeypatch):
 def fa2_for_fa3(hopper, monkeypatch):
     """The emulator cannot run FA3's prefill, and the rule does not mind what it selects."""
     monkeypatch.setattr(fa2.Fa3, "kernel", "fa2")
+    monkeypatch.setattr(fa2.Fa3, "splits", True)
     monkeypatch.setattr(mla.Fa3DevicePlanned, "kernel", "fa2")
 
 
@@ -55,6 +56,14 @@ class TestTheRule:
         engine.attention.plan(engine.page_table, engine.lengths, qo_indptr_cpu=[0, 130])
         engine.layer(*engine.inputs(130))
         assert engine.attention.backends == [FA2]
+
+    def test_an_engine_is_told_when_its_lengths_would_gain(self, device, monkeypatch):
+        def gains(**options):
+            return Engine(device, [1], **options).attention.gains_from_lengths_cpu
+
+        assert (gains(), gains(kv_dtype=FP8), gains(**LATENT)) == (True, False, False)
+        monkeypatch.setattr(choice, "takes_fa3", lambda layer, device: False)
+        assert (gains(), gains(dtype=torch.float32), gains(decode="each")) == (False, True, True)
 
     def test_fa3_gets_every_latent_step(self, device):
         engine = Engine(device, [100, 0], **LATENT)
