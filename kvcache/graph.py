@@ -10,7 +10,7 @@ import numpy as np
 from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kernels.launch import power_of_two
 from slotwise.kvcache.cache import PagedKvCache, parts_of
-from slotwise.kvcache.capture import CudaRecorder, first_cause, no_garbage_collection, recorder_for
+from slotwise.kvcache.capture import CudaRecorder, first_cause, recorder_for
 from slotwise.kvcache.checks import true_or_false, whole_number
 from slotwise.kvcache.pool import Pool
 from slotwise.kvcache.step import Step, batches_of
@@ -114,7 +114,7 @@ class DecodeGraph(Generic[Result]):
             runs.append((step, self._run_step(step)))
 
         try:
-            with stepper.state.rows.idle(), no_garbage_collection():
+            with stepper.state.rows.idle():
                 self._captures[len(bounds), max_kv_len] = _Capture(recorder.record(work), *runs[-1])
         except Exception as error:
             if not runs:  # it fails eagerly too
