@@ -1,9 +1,15 @@
 """One attention layer of an engine, captured once and replayed on other requests.
 
-An engine's `Layer` holds its real pool, batch and backend, and has:
-- `spec`, which it was built from, and `sinks` if that has any;
+An engine's `Layer` holds its real pool, batch and backend. It is made for one kind of `step`:
+- "uniform": each row has `tokens_per_row` new tokens;
+- "ragged": adaptive verification, where only the device knows how many of those a row has;
+- "mixed": decoding rows and prompts, in a graph of `MIXED_TOKENS`;
+- "eager": the same with no graph.
+
+It has:
+- `spec` and `causal`, which it was built from, `sinks` if it has any, and the graph's `num_tokens`;
 - `pages`: K and V, or the latents, as `[page, offset, head, dim]`, stored by `scales`;
-- `load(table, lengths, slots)`: what the engine writes into its graph's inputs, padding included;
+- `load(table, lengths, counts, slots)`: what the engine writes into its inputs, padding included;
 - `before_capture()` and `before_replay()`: what it asks of the backend on the host;
 - `forward(q, k, v)`: what the graph holds. A latent layer has no `v`, and its `q` comes folded.
 """
@@ -17,6 +23,7 @@ from tests.engines.traffic import DEVICE
 from tests.kvcache.reference import dense_attention
 
 ROWS, HEADS, KV_HEADS, HEAD_DIM, PAGE, MAX_LEN, PAGES = 4, 8, 2, 64, 16, 640, 96
+MIXED_TOKENS = 96
 PLAIN = LayerSpec(KV_HEADS, HEAD_DIM)
 TOLERANCE = 0.01  # of a token's norm; bf16 rounds to 0.004
 
@@ -46,45 +53,42 @@ def worst_error(got, wanted):
     return errors.nan_to_num(torch.inf).max().item()
 
 
-class ReplayedStep:
-    def __init__(self, layer, tokens_per_row, traffic):
-        self._layer, self._tokens_per_row, self._traffic = layer, tokens_per_row, traffic
+class EagerStep:
+    def __init__(self, layer, traffic):
+        self._layer, self._traffic = layer, traffic
         shapes = [(HEADS, layer.spec.head_dim), *(pool.shape[2:] for pool in layer.pages)]
         self._heads, self._widths = [x[0] for x in shapes], [x[0] * x[1] for x in shapes]
-        shape = ROWS * tokens_per_row, sum(self._widths)
+        shape = layer.num_tokens, sum(self._widths)
         self._qkv = torch.zeros(shape, dtype=torch.bfloat16, device=DEVICE)
-        self._load([tokens_per_row + 1] * ROWS)
-        layer.before_capture()
-        self._forward()
-        self._graph = Graph()
-        with self._graph.recording():
-            self.in_graph = traffic.of(self._forward)
 
-    def _forward(self):
-        self._out = self._layer.forward(*self._qkv.split(self._widths, dim=1))
+    def run(self, lengths, counts):
+        """All of the step's traffic, and its error. Lengths count the new tokens."""
+        wanted = self._load(lengths, counts)
 
-    def replay(self, lengths):
-        """The host's traffic, less the replay itself, and the error. Lengths count new tokens."""
-        wanted = self._load(lengths)
-        counts = self._traffic.of(self._layer.before_replay)
-        self._graph.replay()
-        return counts, worst_error(self._out[: len(wanted)].cpu(), wanted)
+        def step():
+            self._layer.before_replay()
+            self._forward(len(wanted))
 
-    def _load(self, lengths):
+        return self._traffic.of(step), worst_error(self._out.cpu(), wanted)
+
+    def _forward(self, tokens=None):
+        self._out = self._layer.forward(*self._qkv[:tokens].split(self._widths, dim=1))
+
+    def _load(self, lengths, counts):
         """Fills the pool up to each row's new tokens, in shuffled pages. Returns the answer."""
-        new, layer = self._tokens_per_row, self._layer
+        layer, end = self._layer, 0
         pages = (torch.randperm(PAGES - 1) + 1).tolist()  # both engines keep page 0 for padding
         table = torch.zeros(len(lengths), MAX_LEN // PAGE, dtype=torch.int32)
         for pool in layer.pages:
             pool.copy_(torch.full(pool.shape, 100.0))
         slots, wanted = [], []
-        for row, length in enumerate(lengths):
+        for row, (length, new) in enumerate(zip(lengths, counts, strict=True)):
             count = -(-length // PAGE)
             table[row, :count] = torch.tensor([pages.pop() for _ in range(count)])
             page, offset = table[row, torch.arange(length) // PAGE], torch.arange(length) % PAGE
             slots.append((page * PAGE + offset)[-new:])
             qkv = torch.randn(length, sum(self._widths)).bfloat16()
-            self._qkv[row * new : (row + 1) * new] = qkv[-new:]
+            self._qkv[end : (end := end + new)] = qkv[-new:]
             parts = zip(qkv.split(self._widths, dim=1), self._heads, strict=True)
             q, *kv = (part.unflatten(1, (heads, -1)) for part, heads in parts)
             seen = []
@@ -93,11 +97,32 @@ class ReplayedStep:
                 pool[page[:-new], offset[:-new]] = stored[:-new]
                 seen.append(stored.double() * scale)
             wanted.append(self._answer(q[-new:], *seen))
-        layer.load(table, torch.tensor(lengths), torch.cat(slots))
+        layer.load(table, torch.tensor(lengths), torch.tensor(counts), torch.cat(slots))
         return torch.cat(wanted)
 
     def _answer(self, q, k, v=None):
         spec, sinks = self._layer.spec, self._layer.sinks
         v = k[..., : spec.v_dim] if spec.latent else v
-        sinks = None if sinks is None else sinks.cpu()
-        return dense_attention(q, k, v, window=spec.window, chunk=spec.chunk, sinks=sinks)
+        options = {"window": spec.window, "chunk": spec.chunk, "causal": self._layer.causal}
+        return dense_attention(q, k, v, sinks=None if sinks is None else sinks.cpu(), **options)
+
+
+class ReplayedStep(EagerStep):
+    """It is captured on rows that share its tokens equally, as the engines do."""
+
+    def __init__(self, layer, tokens_per_row, traffic):
+        super().__init__(layer, traffic)
+        self._tokens_per_row, count = tokens_per_row, layer.num_tokens // ROWS
+        self._load([count + 1] * ROWS, [count] * ROWS)
+        layer.before_capture()
+        self._forward()
+        self._graph = Graph()
+        with self._graph.recording():
+            self.in_graph = traffic.of(self._forward)
+
+    def run(self, lengths, counts=None):
+        """The host's traffic, less the replay itself, and the error."""
+        wanted = self._load(lengths, counts or [self._tokens_per_row] * len(lengths))
+        traffic = self._traffic.of(self._layer.before_replay)
+        self._graph.replay()
+        return traffic, worst_error(self._out[: len(wanted)].cpu(), wanted)

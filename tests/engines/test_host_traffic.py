@@ -1,14 +1,12 @@
-"""What an engine's host does for attention before a replay, with our backend and FlashInfer's.
+"""What an engine's host does for attention in a step, with our backend and FlashInfer's.
 
 These are counts on the emulator, the same on any machine, so docs/engines.md is held to them.
 """
 
-from functools import partial
 from importlib import import_module
 
 import pytest
 
-from bench.compare import OURS, compare
 from bench.result_files import ROOT
 from tests.engines.installed import ENGINE
 
@@ -16,29 +14,40 @@ pytestmark = pytest.mark.skipif(not ENGINE, reason="run by `make test-engines`")
 
 NAMES = {"sglang": "SGLang", "vllm": "vLLM"}
 LENGTHS = [600, 17, 257]
+# Each has the rig's kind of step, the tokens of a decoding row, and each row's tokens.
+STEPS = {
+    "decode": ("uniform", 1, [1, 1, 1]),
+    "verify": ("uniform", 4, [4, 4, 4]),
+    "adaptive verify": ("ragged", 4, [2, 4, 1]),
+    "mixed, no graph": ("eager", 1, [1, 1, 70]),
+    "mixed, full graph": ("mixed", 1, [1, 1, 70]),
+}
+WITH_FLASHINFER = "decode", "verify", "mixed, no graph"
 
 
-@pytest.mark.parametrize(("work", "tokens_per_row"), [("decode", 1), ("verify", 4)])
-def test_traffic_before_a_replay(flashinfer, work, tokens_per_row):
+@pytest.mark.parametrize(
+    ("work", "backend"),
+    [*((work, "slotwise") for work in STEPS), *((work, "FlashInfer") for work in WITH_FLASHINFER)],
+)
+def test_the_manual_has_the_traffic_of_a_step(flashinfer, work, backend):
     engine = import_module(f"tests.engines.{ENGINE}.layer")
-    from tests.engines.replayed_step import TOLERANCE, ReplayedStep
+    from tests.engines.replayed_step import TOLERANCE, EagerStep, ReplayedStep
     from tests.engines.traffic import Traffic
 
-    def are_right(errors):
-        return all(error < TOLERANCE for error in errors.values())
-
+    kind, tokens_per_row, counts = STEPS[work]
     with Traffic() as traffic:
-        steps = {
-            side: ReplayedStep(engine.Layer(backend, tokens_per_row), tokens_per_row, traffic)
-            for side, backend in {OURS: engine.OURS, "FlashInfer": engine.FLASHINFER}.items()
-        }
-        sides = {side: partial(step.replay, LENGTHS) for side, step in steps.items()}
-        comparison = compare(sides, check=are_right, runs=1)
+        name = engine.OURS if backend == "slotwise" else engine.FLASHINFER
+        layer = engine.Layer(name, tokens_per_row, step=kind)
+        is_eager = kind == "eager"
+        step = (
+            EagerStep(layer, traffic) if is_eager else ReplayedStep(layer, tokens_per_row, traffic)
+        )
+        step.run(LENGTHS, counts)  # The first step also sets the backend up.
+        seen, error = step.run(LENGTHS, counts)
+    assert error < TOLERANCE
 
-    rows = []
-    for side, (counts,) in comparison.measures.items():
-        inside = steps[side].in_graph["kernels"]
-        cells = counts["kernels"] + counts["operators"], counts["uploads"], counts["waits"], inside
-        rows.append(f"| {NAMES[ENGINE]}, {work} | {side} | {' | '.join(map(str, cells))} |\n")
-    print("\n", *rows, sep="", end="")
-    assert "".join(rows) in (ROOT / "docs/engines.md").read_text()
+    inside = 0 if is_eager else step.in_graph["kernels"]
+    cells = seen["kernels"] + seen["operators"], seen["uploads"], seen["waits"], inside
+    row = f"| {NAMES[ENGINE]}, {work} | {backend} | {' | '.join(map(str, cells))} |"
+    print("\n" + row)
+    assert row in (ROOT / "docs/engines.md").read_text().splitlines()

@@ -1,4 +1,4 @@
-"""A plug-in's decode and verify on the engine's own pool and batch, captured and then replayed."""
+"""A plug-in's steps on the engine's own pool and batch, captured and then replayed."""
 
 from dataclasses import replace
 
@@ -23,20 +23,40 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("tokens_per_row", [1, 4], ids=["decode", "verify"])
-@pytest.mark.parametrize("kind", LAYERS)
-def test_a_replay_is_right_and_needs_nothing_of_the_host(engine, flashinfer, kind, tokens_per_row):
+def assert_replays(engine, tokens_per_row, counts=(None, None, None), **options):
+    """Each replay is right, and needs nothing of the host."""
     torch.manual_seed(0)
     with Traffic() as traffic:
-        layer = engine.Layer(engine.OURS, tokens_per_row, **LAYERS[kind])
+        layer = engine.Layer(engine.OURS, tokens_per_row, **options)
         step = ReplayedStep(layer, tokens_per_row, traffic)
         # CSR arrays, schedule, attention and its merge, which the latent kernel does itself.
         assert step.in_graph["kernels"] >= (3 if layer.spec.latent else 4)
         assert (step.in_graph["uploads"], step.in_graph["waits"]) == (0, 0)
-        for lengths in BATCHES:
-            counts, error = step.replay(lengths)
+        for batch in zip(BATCHES, counts, strict=True):
+            seen, error = step.run(*batch)
             assert error < TOLERANCE
-            assert counts == {"kernels": 0, "operators": 0, "uploads": 0, "waits": 0}
+            assert seen == {"kernels": 0, "operators": 0, "uploads": 0, "waits": 0}
+
+
+@pytest.mark.parametrize("tokens_per_row", [1, 4], ids=["decode", "verify"])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_decode_and_verification(engine, flashinfer, kind, tokens_per_row):
+    assert_replays(engine, tokens_per_row, **LAYERS[kind])
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_adaptive_verification(engine, flashinfer, kind):
+    assert_replays(engine, 4, ([1, 4, 2, 3], [4, 4], [3, 1, 1]), step="ragged", **LAYERS[kind])
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "sinks"])
+def test_a_drafter_that_is_not_causal(engine, flashinfer, kind):
+    assert_replays(engine, 4, causal=False, **LAYERS[kind])
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "sinks", "chunks"])
+def test_mixed_batches_in_a_full_graph(engine, flashinfer, kind):
+    assert_replays(engine, 1, ([1, 1, 32, 62], [5, 70], [1, 1, 1]), step="mixed", **LAYERS[kind])
 
 
 @pytest.mark.parametrize(

@@ -29,22 +29,28 @@ def _watch(owner, method, events):
     setattr(owner, method, watched)
 
 
-def _of_plan(attention, page_table, lengths, tokens_per_row=1, *, qo_indptr_cpu=None, **_):
-    if qo_indptr_cpu is None:
+def _of_plan(attention, page_table, lengths, tokens_per_row=1, **step):
+    on_device = step.get("qo_indptr")
+    starts = step.get("qo_indptr_cpu") if on_device is None else on_device
+    if starts is None:
         return {"verify" if tokens_per_row > 1 else "decode": True, "padding": 0 in lengths}
-    counts = qo_indptr_cpu.diff().tolist()
-    return {"prefill": True, "mixed": tokens_per_row in counts and max(counts) > tokens_per_row}
+    counts = starts.diff().tolist()
+    is_mixed = tokens_per_row in counts and max(counts) > tokens_per_row
+    is_ragged, is_uneven = on_device is not None, len({*counts} - {0}) > 1
+    events = {"ragged": is_ragged, "uneven": is_ragged and is_uneven}
+    return events | {"prefill": True, "mixed": is_mixed}
 
 
-def _of_init(attention, spec, *_, **__):
-    _specs[attention] = spec
+def _of_init(attention, spec, *_, causal=True, **__):
+    _specs[attention] = spec, causal
     return {}
 
 
 def _of_run(attention, *_, **__):
-    spec = _specs[attention]
+    spec, causal = _specs[attention]
     kinds = {"window": spec.window, "chunk": spec.chunk, "sinks": spec.sinks, "latent": spec.latent}
     return kinds | {
+        "non-causal": not causal,
         "full": not spec.reach,
         "soft cap": spec.soft_cap,
         f"head {spec.head_dim}": True,
