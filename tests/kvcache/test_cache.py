@@ -13,7 +13,6 @@ from tests.kvcache.reference import (
     random_qkv,
     snapshot,
 )
-from tests.kvcache.replay import Traffic
 
 
 @pytest.fixture
@@ -191,21 +190,19 @@ def test_a_finished_request_keeps_its_slot_but_takes_no_step(cache):
     assert cache.finished() == []
 
 
-def test_a_decode_step_is_two_launches_with_no_upload_or_read_back(device):
-    if device == "cuda":
-        pytest.skip("counts the interpreter's launches")
+def test_a_decode_step_is_two_launches_with_no_upload_or_read_back(device, strict_cuda):
     cache = make_cache(device, "triton")
     fill(cache, {1: 3, 2: 5, 3: 1})
     cache.decode_step()
     for _ in range(6):
-        with Traffic() as traffic:
+        with strict_cuda.counting() as counts:
             cache.decode_step()
-        assert traffic.counts == {"launches": 2}
+        assert counts == {"launches": 2}
 
 
-def test_requests_come_and_go_with_no_read_back(device):
+def test_requests_come_and_go_with_no_read_back(device, strict_cuda):
     cache = make_cache(device, "triton", num_pages=5)
-    with Traffic() as traffic:
+    with strict_cuda.counting() as counts:
         for request in range(4):
             cache.acquire(request)
             cache.step({request: 9})
@@ -214,14 +211,14 @@ def test_requests_come_and_go_with_no_read_back(device):
             cache.release(100)
             cache.release(request)
             if request == 0:
-                assert traffic.counts["read_backs"] == 0
+                assert counts["read_backs"] == 0
     # The host cannot tell when shared pages become free, so it asks when its count runs out.
-    assert 0 < traffic.counts["read_backs"] < 4
+    assert 0 < counts["read_backs"] < 4
 
 
-@pytest.mark.gpu
-def test_a_gpu_step_never_synchronises():
-    cache = make_cache("cuda", "triton", head_dim=64, dtype=torch.bfloat16)
+@pytest.mark.cuda
+def test_a_gpu_step_never_synchronises(device, flashinfer):
+    cache = make_cache(device, "triton", head_dim=64, dtype=torch.bfloat16)
     fill(cache, {1: 3, 2: 5})
     tensors = random_qkv(cache, 2)
     cache.decode_step().attend(0, *tensors)
@@ -234,7 +231,7 @@ def test_a_gpu_step_never_synchronises():
     assert cache.slot(2).position == 14
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_work_goes_to_the_current_stream_of_the_caches_own_device():
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     cache, stream = make_cache(device, "triton"), torch.cuda.Stream(device)

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from slotwise.kvcache import DecodeGraph, KvCacheError, paged_attention
+from tests.kvcache.flashinfer_harness import capturing
 from tests.kvcache.reference import HEAD_DIM, assert_pages_accounted, fill, make_cache, random_qkv
-from tests.kvcache.replay import pretend_capture, record_graphs
+
+pytestmark = pytest.mark.cuda
 
 VOCABULARY = 50
 
@@ -40,15 +42,15 @@ class TinyModel:
         return sampled
 
     def decode(self, steps, capture):
-        graph = DecodeGraph(self.cache, self.run_step, capture)
+        graph = self.graph = DecodeGraph(self.cache, self.run_step, capture)
         rows = len(self.cache.request_ids)
         return torch.stack([graph.replay()[:rows].clone() for _ in range(steps)]).T.tolist()
 
 
-def test_replays_cross_pages_an_eos_and_a_full_pool(device, monkeypatch):
+def test_replays_cross_pages_an_eos_and_a_full_pool(device):
     alone = TinyModel(make_cache(device), [3, 4, 2]).decode(14, capture=False)
     eos = next(token for token in alone[1][7:] if token not in alone[1][:7])
-    recorder, runs = record_graphs(monkeypatch), []
+    runs = []
     for capture in False, True:
         cache = make_cache(device, "triton", num_pages=7)
         model = TinyModel(cache, [3, 4, 2])
@@ -65,22 +67,21 @@ def test_replays_cross_pages_an_eos_and_a_full_pool(device, monkeypatch):
         tokens = [token for token in got if token >= 0]
         assert len(tokens) > 7
         assert tokens == expected[: len(tokens)]
-    assert len(recorder.recordings) == (device == "cpu")
+    assert model.graph.num_graphs == 1
 
 
 @pytest.mark.parametrize("by_length", [False, True])
 def test_a_growing_row_needs_a_new_graph_only_if_attention_pads_it(device, monkeypatch, by_length):
     sizes = {"num_pages": 80, "max_seq_len": 300}
-    recorder = record_graphs(monkeypatch)
     monkeypatch.setattr("slotwise.kvcache.graph.pads_every_row", lambda pool: by_length)
     eager = TinyModel(make_cache(device, **sizes), [254, 1]).decode(5, capture=False)
-    assert TinyModel(make_cache(device, "triton", **sizes), [254, 1]).decode(5, True) == eager
-    assert len(recorder.recordings) == (1 + by_length) * (device == "cpu")
+    model = TinyModel(make_cache(device, "triton", **sizes), [254, 1])
+    assert model.decode(5, capture=True) == eager
+    assert model.graph.num_graphs == 1 + by_length
 
 
 @pytest.mark.parametrize(("max_slots", "graphs"), [(1, 1), (4, 3), (5, 4)])
-def test_after_a_warm_up_no_graph_is_captured(device, monkeypatch, max_slots, graphs):
-    record_graphs(monkeypatch)
+def test_after_a_warm_up_no_graph_is_captured(device, max_slots, graphs):
     cache = make_cache(device, "triton", max_slots=max_slots)
     graph = DecodeGraph(cache, lambda step: step.positions)
     graph.warm_up()
@@ -92,8 +93,7 @@ def test_after_a_warm_up_no_graph_is_captured(device, monkeypatch, max_slots, gr
     assert graph.num_graphs == graphs
 
 
-def test_drafts_are_verified_and_rolled_back_inside_a_graph(device, monkeypatch):
-    record_graphs(monkeypatch)
+def test_drafts_are_verified_and_rolled_back_inside_a_graph(device):
     cache = make_cache(device, "triton")
     TinyModel(cache, [3, 4])
     accepted = torch.zeros(2, dtype=torch.int32, device=device)
@@ -110,8 +110,7 @@ def test_capture_is_true_or_false(device):
         DecodeGraph(make_cache(device, "triton"), lambda step: None, capture="false")
 
 
-def test_a_failed_capture_loses_no_row(device, monkeypatch):
-    record_graphs(monkeypatch)
+def test_a_failed_capture_loses_no_row(device):
     cache = make_cache(device, "triton")
     TinyModel(cache, [3, 4])
     with pytest.raises(ZeroDivisionError):
@@ -119,28 +118,21 @@ def test_a_failed_capture_loses_no_row(device, monkeypatch):
     assert cache.decode_step().positions.tolist() == [3, 4]
 
 
-def test_after_a_callers_own_capture_the_host_trusts_no_bound(device, monkeypatch):
-    recorder = record_graphs(monkeypatch)
+def test_after_a_callers_own_capture_the_host_trusts_no_bound(device):
     cache = make_cache(device, "triton", num_pages=3)
     TinyModel(cache, [1])
     cache.decode_step()
-    if device == "cuda":
-        with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
-            cache.decode_step()
-        replay = captured.replay
-    else:
-        with pretend_capture():
-            replay = recorder.record(cache.decode_step)
+    with capturing(device) as graph:
+        cache.decode_step()
     for _ in range(2):
         cache.truncate(0, 1)
         for _ in range(12):
-            replay()
+            graph.replay()
         assert not cache.has_room(1)
         assert cache.stalled() == [0]
 
 
-def test_a_look_up_in_the_warm_up_does_not_hide_the_step(device, monkeypatch):
-    record_graphs(monkeypatch)
+def test_a_look_up_in_the_warm_up_does_not_hide_the_step(device):
     cache, seen = make_cache(device, "triton"), []
     TinyModel(cache, [4])
     DecodeGraph(cache, lambda step: seen or seen.append(cache.free_pages)).replay()
@@ -149,8 +141,7 @@ def test_a_look_up_in_the_warm_up_does_not_hide_the_step(device, monkeypatch):
 
 
 @pytest.mark.parametrize("is_read_inside", [True, False])
-def test_the_metadata_of_drafts_follows_replays(device, monkeypatch, is_read_inside):
-    record_graphs(monkeypatch)
+def test_the_metadata_of_drafts_follows_replays(device, is_read_inside):
     cache = make_cache(device, "triton")
     fill(cache, {0: 3})
 
@@ -163,6 +154,7 @@ def test_the_metadata_of_drafts_follows_replays(device, monkeypatch, is_read_ins
         assert (result if is_read_inside else result.lengths()).tolist() == expected
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_what_a_graph_would_freeze_is_refused(device):
     cache = make_cache(device, "triton")
     TinyModel(cache, [4])
@@ -175,43 +167,39 @@ def test_what_a_graph_would_freeze_is_refused(device):
             tensors[0], cache.layer_pages(0), step.metadata
         ),
     }.items():
-        with pretend_capture(), pytest.raises(KvCacheError, match=message):
+        with capturing(device), pytest.raises(KvCacheError, match=message):
             action()
 
 
-def test_the_twins_are_never_captured(device, monkeypatch):
-    record_graphs(monkeypatch)
+def test_the_twins_are_never_captured(device):
     assert not DecodeGraph(make_cache(device, "torch"), print).captures
 
 
-def test_a_step_that_cannot_be_captured_runs_eagerly(device, monkeypatch):
-    record_graphs(monkeypatch)
+def test_a_step_that_cannot_be_captured_runs_eagerly(device):
     cache = make_cache(device, "triton")
     TinyModel(cache, [3, 4, 1])
     graph = DecodeGraph(cache, lambda step: step.positions.max().item())
     with pytest.warns(UserWarning, match="decoding eagerly: the step cannot be captured"):
         assert graph.replay() == 4
     assert (graph.replay(), graph.captures) == (5, False)
-    assert ("read-back" if device == "cpu" else "captur") in graph.eager_reason.partition("(")[2]
+    assert "waits for the device" in graph.eager_reason
     assert_pages_accounted(cache)
     assert torch.rand(1, device=device) < 1  # torch's generator was left capturing
-    assert device == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_no_garbage_is_collected_during_a_capture(device, monkeypatch, fails):
-    record_graphs(monkeypatch)
+def test_no_garbage_is_collected_during_a_capture(device, fails):
     cache, collecting = make_cache(device, "triton"), []
     TinyModel(cache, [3])
     graph = DecodeGraph(cache, lambda step: (collecting.append(gc.isenabled()), 1 / (not fails)))
     with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
         graph.replay()
-    assert collecting == [False] * (1 if fails else 2)
+    assert collecting == [False] * (1 if fails else 3)
     assert gc.isenabled()
 
 
-def test_a_graph_follows_its_cache_when_that_is_widened(device, monkeypatch):
-    record_graphs(monkeypatch)
+def test_a_graph_follows_its_cache_when_that_is_widened(device):
     expected = TinyModel(make_cache(device), [3, 4]).decode(9, capture=False)
     cache = make_cache(device, "triton", max_slots=2, max_seq_len=8)
     graph = DecodeGraph(cache, TinyModel(cache, [3, 4]).run_step)

@@ -6,7 +6,6 @@ import torch
 from slotwise.kvcache import DecodeGraph, LayerSpec, OutOfPages, PagedKvCache, PrefixIndex
 from slotwise.kvcache.copying import copy_request
 from tests.kvcache.reference import assert_attends, assert_pages_accounted, make_cache, snapshot
-from tests.kvcache.replay import Traffic, record_graphs
 
 FULL, WINDOW, CHUNK = LayerSpec(2, 8), LayerSpec(2, 8, window=7), LayerSpec(2, 8, chunk=6)
 MIXED = [
@@ -109,8 +108,8 @@ def replay_with_drafts(cache, steps):
     assert_pages_accounted(cache)
 
 
-def test_pages_go_back_inside_a_graph(device, monkeypatch):
-    record_graphs(monkeypatch)
+@pytest.mark.cuda
+def test_pages_go_back_inside_a_graph(device):
     cache = make_cache(device, "triton", [WINDOW, CHUNK], num_pages=8)
     replay_with_drafts(cache, steps=7)
     assert cache.slot(0).position == 36 > 8 * 4
@@ -126,17 +125,17 @@ def test_pages_go_back_inside_a_graph_on_flashinfer(device, flashinfer):
     assert cache.attention_backends == ["flashinfer-device", "flashinfer-prefill"]
 
 
-def test_the_host_counts_the_pages_that_come_back_without_asking(device):
+def test_the_host_counts_the_pages_that_come_back_without_asking(device, strict_cuda):
     cache = make_cache(
         device, "triton", [FULL, WINDOW], max_slots=1, max_step_tokens=1, page_size=2
     )
     cache.acquire(0)
     accepted = torch.full((1,), 2, device=device)
     cache.decode_step(2)
-    with Traffic() as traffic:
+    with strict_cuda.counting() as counts:
         for _ in range(12):
             cache.decode_step(2).rollback(accepted)
-    assert (traffic.counts["read_backs"], traffic.counts["uploads"]) == (0, 0)
+    assert (counts["read_backs"], counts["uploads"]) == (0, 0)
     assert (held(cache), len(cache.layer_pages(1)[0])) == ([13, 4], 8)
 
 

@@ -28,7 +28,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         return call()
     stream = current_stream(to if origin is None else origin)
     if to is not None and origin is not None:
-        report.count("operators")
+        report.count("copies")
         # Between devices, torch makes each one's current stream wait for the other's.
         stream.wait_stream(current_stream(to))
         submit("a copy", stream, call, [source], [target])

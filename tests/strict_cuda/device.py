@@ -42,6 +42,11 @@ def _does_nothing(*_: object) -> None:
     pass
 
 
+def _is_initialized() -> bool:
+    """FlashInfer's wrappers await their uploads as they die, but only if this is true."""
+    return sys._getframe(1).f_globals["__name__"].startswith("flashinfer")
+
+
 def _reset_peak(device: Any = None) -> None:
     memory.peak[cuda_index(device)] = memory.allocated[cuda_index(device)]
 
@@ -65,6 +70,7 @@ _TORCH_CUDA = {
     "graph_pool_handle": graphs.graph_pool_handle,
     "is_available": _is_available,
     "is_current_stream_capturing": lambda: streams.current_stream() in streams.captures,
+    "is_initialized": _is_initialized,
     "max_memory_allocated": lambda device=None: memory.peak[cuda_index(device)],
     "mem_get_info": lambda device=None: (_FREE_BYTES, H100.total_memory),
     "memory_allocated": lambda device=None: memory.allocated[cuda_index(device)],
@@ -75,6 +81,11 @@ _TORCH_CUDA = {
     "set_sync_debug_mode": streams.set_sync_debug_mode,
     "stream": streams.StreamContext,
     "synchronize": streams.synchronize,
+}
+_TORCH_C = {
+    "_cuda_endAllocateToPool": graphs.end_allocating,
+    "_cuda_releasePool": _does_nothing,
+    "_host_emptyCache": _does_nothing,
 }
 
 
@@ -98,9 +109,8 @@ def strict_device(flashinfer: bool = False) -> Iterator[Report]:
     report.clear()
     with (
         mock.patch.multiple(torch.cuda, **_TORCH_CUDA),
-        # `torch.cuda.graph` is torch's own, and needs these two.
+        mock.patch.multiple(torch._C, create=True, **_TORCH_C),
         mock.patch.object(torch.cuda.graph, "default_capture_stream", None),
-        mock.patch.object(torch._C, "_host_emptyCache", create=True),
         mock.patch.object(torch.Tensor, "record_stream", _does_nothing),
         mock.patch.object(torch, "Generator", _AnyGenerator("Generator", (), {})),
         torch.compiler.set_stance("force_eager"),

@@ -24,6 +24,12 @@ def graph_pool_handle() -> tuple[int, int]:
     return 0, next(_pool_ids)
 
 
+def end_allocating(device: int, pool: tuple[int, int]) -> None:
+    if pool not in report.allocating_pools:
+        raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+    report.allocating_pools.remove(pool)
+
+
 def capture_of(stream: Stream, what: str) -> Capture | None:
     """The capture that takes this work, if one does."""
     for capture in list(captures.values()):
@@ -59,6 +65,7 @@ class CUDAGraph:
         if stream in captures:
             raise captures[stream].spoil("a second capture")
         self._pool = pool or graph_pool_handle()
+        report.allocating_pools.append(self._pool)
         self._counting = contextlib.ExitStack()
         self._counts = self._counting.enter_context(report.counting())
         self._capture = captures[stream] = Capture(stream, capture_error_mode, self)
@@ -75,6 +82,7 @@ class CUDAGraph:
         self._before = {}
         capture.graph = None
         capture.check()
+        end_allocating(capture.stream.device.index, self._pool)
         self._is_ready = True
         report.graphs.append(self._counts)
 

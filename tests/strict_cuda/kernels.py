@@ -61,22 +61,17 @@ def checked_flashinfer() -> Iterator[None]:
     """Its C++ takes the device from the tensors."""
     from ptx_emulator.flashinfer_jit import _Module
 
-    function_of, plans = _Module.__getattr__, []
+    call_module, plans = _Module._call, []
 
-    def checked(module: Any, name: str) -> Any:
-        function = function_of(module, name)
+    def checked(module: Any, name: str, args: tuple[Any, ...]) -> Any:
+        call = Call(call_module, (module, name, args), {})
+        with one_call_at_a_time, unchecked():
+            if name == "plan":
+                plans.append(name)
+                return _plan(call)
+            return _launch(f"FlashInfer's {name}", device_index(tensors_in(args)[0]) or 0, call)
 
-        def launch(*args: Any) -> Any:
-            with one_call_at_a_time, unchecked():
-                if name == "plan":
-                    plans.append(name)
-                    return _plan(Call(function, args, {}))
-                index = device_index(tensors_in(args)[0]) or 0
-                return _launch(f"FlashInfer's {name}", index, Call(function, args, {}))
-
-        return launch
-
-    with mock.patch.object(_Module, "__getattr__", checked):
+    with mock.patch.object(_Module, "_call", checked):
         yield
     if plans:
         gc.collect()  # a backend that planned on the host awaits its upload when it dies

@@ -126,7 +126,7 @@ class Upload:
 
     def _check(self) -> None:
         if _bytes_of(self._source) != self._bytes:
-            raise report.fault(f"pinned memory was rewritten while {self._what} was in flight")
+            report.fault(f"pinned memory was rewritten while {self._what} was in flight")
 
 
 def _bytes_of(tensor: Tensor) -> bytes:

@@ -17,6 +17,8 @@ class Report:
     def clear(self) -> None:
         self.faults: list[Fault] = []  # kept, since the code under test may catch them
         self.spoilt_captures: list[str] = []  # the reason for each
+        # As in torch 2.11, a spoilt capture leaves the allocator in its pool.
+        self.allocating_pools: list[tuple[int, int]] = []
         self.graphs: list[Counter[str]] = []  # what each finished capture holds
         self._counters: list[Counter[str]] = []
 
@@ -40,8 +42,8 @@ class Report:
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[Counter[str]]:
-        """Counts "launches" of Triton and FlashInfer, torch's "operators", "allocations",
-        "replays", "uploads", "read_backs", FlashInfer's host "plans", and the host's "waits".
+        """Counts "launches" of Triton and FlashInfer, "replays", torch's "operators", "copies" and
+        "allocations" on a device, "uploads", "read_backs", FlashInfer's "plans", and "waits".
         """
         self._counters = [*self._counters, counts := Counter()]
         try:

@@ -1,6 +1,7 @@
 """Devices, streams and events. Work runs at once, and vector clocks say what a GPU would order."""
 
 import itertools
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from .report import Fault, report
 
 DEVICE_COUNT = 2
 _POOL_SIZE = 32
+_NOT_CALLERS = "torch.", f"{__package__}.copies", f"{__package__}.operators"
 _DEBUG_MODES = "default", "warn", "error"
 
 Clock = dict["Stream", int]  # how much of each stream's work comes before some moment
@@ -108,7 +110,7 @@ class Stream:
         if _debug.mode == "error":
             raise RuntimeError("called a synchronizing CUDA operation")
         if _debug.mode == "warn":
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=_callers_level())
         refuse_in_capture(what, self)
         report.count("waits")
         self.drain()
@@ -136,11 +138,15 @@ class Event:
     def wait(self, stream: Stream | None = None) -> None:
         (stream or current_stream()).wait_event(self)
 
+    def query(self) -> bool:
+        """The device is as slow as it may be: only what the host has waited for is done."""
+        return all(tick <= stream.done for stream, tick in self.clock.items())
+
     def synchronize(self) -> None:
         """torch's debug mode does not see this wait."""
         if self.clock:
             refuse_in_capture("Event.synchronize", self.capture and self.capture.stream)
-        if any(tick > stream.done for stream, tick in self.clock.items()):
+        if not self.query():
             report.count("waits")
         _finish(self.clock)
 
@@ -153,6 +159,14 @@ def synchronize(device: Any = None) -> None:
             raise capture.spoil("torch.cuda.synchronize")
     report.count("waits")
     _finish({stream: stream.clock[stream] for stream in own})
+
+
+def _callers_level() -> int:
+    """torch's warning names the line that called it."""
+    level = 2
+    while sys._getframe(level).f_globals["__name__"].startswith(_NOT_CALLERS):
+        level += 1
+    return level
 
 
 def _finish(clock: Clock) -> None:

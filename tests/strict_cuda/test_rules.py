@@ -110,8 +110,9 @@ def test_a_sync_spoils_a_capture(strict_cuda, x, work):
 @cases(SYNCS)
 def test_the_debug_mode_sees_a_sync_in_any_thread(x, work):
     torch.cuda.set_sync_debug_mode("warn")
-    with pytest.warns(UserWarning, match="called a synchronizing CUDA operation"):
+    with pytest.warns(UserWarning, match="called a synchronizing CUDA operation") as caught:
         work(x)
+    assert caught[0].filename == __file__
     torch.cuda.set_sync_debug_mode("error")
     with pytest.raises(RuntimeError, match="called a synchronizing CUDA operation"):
         in_another_thread(lambda: work(x))
@@ -121,7 +122,7 @@ def test_the_debug_mode_sees_a_sync_in_any_thread(x, work):
 def test_other_work_is_captured(strict_cuda, x, work):
     with capturing():
         work(x)
-    assert strict_cuda.graphs[0]["operators"]
+    assert strict_cuda.graphs[0].keys() & {"operators", "copies"}
 
 
 @cases(

@@ -22,6 +22,8 @@ H100 = SimpleNamespace(
     shared_memory_per_block_optin=227 * 1024,
     shared_memory_per_multiprocessor=228 * 1024,
     total_memory=80 << 30,
+    memory_clock_rate=2_619_000,  # kHz; transformers chooses its experts' kernel by these two
+    memory_bus_width=5120,
 )
 
 

@@ -5,13 +5,13 @@ import contextlib
 import pytest
 import torch
 
-from ptx_emulator import Graph, launches
+from ptx_emulator import launches
 from slotwise.kvcache import LayerSpec, PagedAttention
+from slotwise.kvcache.attention import csr_attention
 from tests.conftest import HAS_GPU
 from tests.kernels.planners import running_total
-from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
+from tests.kvcache.flashinfer_harness import FP8, capture_own_graph, capturing
 from tests.kvcache.own_engine import LATENT, Engine
-from tests.kvcache.replay import Traffic, pretend_capture
 
 KINDS = {
     "plain": {},
@@ -66,9 +66,9 @@ class Steps:
         self.engine.arrange(lengths)
         self.starts.copy_(running_total(counts))
 
-    def replay_and_check(self, capture, steps):
+    def replay_and_check(self, steps):
         self.engine.attention.reserve(len(self.engine.lengths))
-        replay, result = capture(self.engine.device, self)
+        replay, result = capture_own_graph(self.engine.device, self)
         for lengths, counts in steps:
             self.arrange(lengths, counts)
             for each in result if isinstance(result, tuple) else [result]:
@@ -80,21 +80,19 @@ class Steps:
 class Scenes:
     """Run once for each of the subclasses below."""
 
-    capture = staticmethod(capture_own_graph)
-
     @every_kind
     @pytest.mark.parametrize(
         ("steps", "tokens", "longest"), [(DRAFTS, 12, 5), (MIXED, 75, 70)], ids=["drafts", "mixed"]
     )
     def test_one_capture_follows_the_query_counts(self, device, kind, steps, tokens, longest):
         engine = Engine(device, steps[0][0], **kind)
-        Steps(engine, tokens, longest, return_lse=True).replay_and_check(self.capture, steps)
+        Steps(engine, tokens, longest, return_lse=True).replay_and_check(steps)
         self.assert_served(engine)
 
     @pytest.mark.parametrize("kind", [{}, {"chunk": 32}, LATENT], ids=["plain", "chunk", "latent"])
     def test_rows_may_have_more_queries_than_expected(self, device, kind):
         engine = Engine(device, MIXED[0][0], **kind)
-        Steps(engine, 72, max_query_len=2).replay_and_check(self.capture, MIXED[::2])
+        Steps(engine, 72, max_query_len=2).replay_and_check(MIXED[::2])
 
     @pytest.mark.parametrize("kind", [{}, {"chunk": 32}, LATENT], ids=["plain", "chunk", "latent"])
     @pytest.mark.parametrize(
@@ -120,7 +118,7 @@ class Scenes:
         graphs = []
         for steps in Steps(engine, 12, 5), Steps(engine, 6, 5):
             steps()
-            graphs.append((steps, *self.capture(device, steps.layer)))
+            graphs.append((steps, *capture_own_graph(device, steps.layer)))
         for (lengths, counts), which in zip(DRAFTS, [0, 1, 1, 0], strict=True):
             steps, replay, out = graphs[which]
             steps.arrange(lengths, counts)
@@ -131,7 +129,7 @@ class Scenes:
     def test_a_graph_may_hold_the_plan_alone(self, device):
         steps = Steps(Engine(device, DRAFTS[0][0]), 12, 5)
         steps()
-        replay, _ = self.capture(device, steps.plan)
+        replay, _ = capture_own_graph(device, steps.plan)
         for lengths, counts in DRAFTS[:2]:
             steps.arrange(lengths, counts)
             replay()
@@ -152,6 +150,7 @@ class Scenes:
         engine.check(engine.layer(*inputs, return_lse=True), inputs, counts)
 
 
+@pytest.mark.cuda
 @pytest.mark.usefixtures("flashinfer")
 class TestOnFlashInfer(Scenes):
     def assert_served(self, engine):
@@ -174,7 +173,7 @@ class TestOnFlashInfer(Scenes):
         kv_heads = torch.cuda.get_device_properties(device).multi_processor_count // 2
         engine = Engine(device, [0] * 5, 20, num_kv_heads=kv_heads, heads=kv_heads, **kind)
         steps = [([320, 0, 80, 1, 17], [1, 1, 70, 1, 17]), ([9, 320, 0, 0, 0], [0, 1, 0, 0, 0])]
-        Steps(engine, 95, 70, return_lse=True).replay_and_check(self.capture, steps)
+        Steps(engine, 95, 70, return_lse=True).replay_and_check(steps)
         short, long = self.schedules(engine)
         assert (short.info.cta_tile_q, long.info.cta_tile_q) == (16, 128)
         assert short.ints(short.info.kv_chunk_size_ptr_offset, 1) < 320
@@ -183,7 +182,7 @@ class TestOnFlashInfer(Scenes):
         first, second = (Steps(Engine(device, DRAFTS[0][0]), 12, 5) for _ in range(2))
         second.engine.attention = first.engine.attention
         first()
-        graphs = [self.capture(device, steps.layer) for steps in (first, second)]
+        graphs = [capture_own_graph(device, steps.layer) for steps in (first, second)]
         replay, out = graphs[1]
         second.arrange(*DRAFTS[1])
         second.plan()
@@ -192,53 +191,40 @@ class TestOnFlashInfer(Scenes):
 
     def test_each_leaves_a_graph_unsplit(self, device):
         engine = Engine(device, MIXED[0][0], decode="each")
-        Steps(engine, 75, 70, return_lse=True).replay_and_check(self.capture, MIXED)
+        Steps(engine, 75, 70, return_lse=True).replay_and_check(MIXED)
         assert engine.attention.backends == ["flashinfer-unsplit"]
 
-    @pytest.mark.skipif(HAS_GPU, reason="the emulator counts launches")
-    @pytest.mark.parametrize("mode", [contextlib.nullcontext, pretend_capture])
-    def test_only_the_first_layer_writes_the_schedule(self, device, mode):
+    @pytest.mark.parametrize("mode", [contextlib.nullcontext, capturing])
+    def test_only_the_first_layer_writes_the_schedule(self, device, strict_cuda, mode):
         steps = Steps(Engine(device, DRAFTS[0][0]), 12, 5)
         steps()
         (q, k, v), attention = steps.inputs, steps.engine.attention
-        pools = [torch.zeros(160, 2, 16, 2, 64).bfloat16() for _ in range(3)]
+        pools = [torch.zeros(160, 2, 16, 2, 64, device=device).bfloat16() for _ in range(3)]
         counts = [launches()]
-        with mode():
-            with Traffic() as traffic:
+        with mode(device):
+            with strict_cuda.counting() as planning:
                 steps.plan()
             for pool in pools:
                 counts.append(launches())
                 attention.append(k, v, pool)
                 attention.run(q, pool)
         assert torch.tensor([*counts, launches()]).diff().tolist() == [1, 2 + 3, 3, 3]
-        assert traffic.counts.keys() <= {"ops"}
-        assert all(op.is_view for op in traffic.ops)
+        assert planning == {"launches": 1}
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU runs these shapes on FlashInfer")
 class TestOnTorch(Scenes):
-    @staticmethod
-    def capture(device, work):
-        with (graph := Graph()).recording():
-            result = work()
-        return graph.replay, result
-
     def assert_served(self, engine):
         assert engine.attention.backends == ["torch"]
 
 
-@pytest.mark.skipif(HAS_GPU, reason="a GPU runs these shapes on FlashInfer")
+@pytest.mark.cuda
 @every_kind
-def test_torch_attention_in_a_gpus_graph_takes_each_query_by_itself(monkeypatch, kind):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-
-    def capture(device, work):
-        with pretend_capture():
-            return capture_own_graph(device, work)
-
-    Steps(Engine("cpu", MIXED[0][0], **kind), 75, 70, return_lse=True).replay_and_check(
-        capture, MIXED
-    )
+def test_torch_attention_in_a_gpus_graph_takes_each_query_by_itself(device, monkeypatch, kind):
+    monkeypatch.setattr(csr_attention, "runs_flashinfer", lambda device: False)
+    engine = Engine(device, MIXED[0][0], kernels="triton", **kind)
+    Steps(engine, 75, 70, return_lse=True).replay_and_check(MIXED)
+    assert engine.attention.backends == ["torch"]
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_steps_that_are_queued_together_keep_their_own_lengths(device):
     for request in range(4):
         cache.acquire(request)
     first, second = random_qkv(cache, 501), random_qkv(cache, 501)
-    if device == "cuda":
+    if device != "cpu":
         torch.cuda._sleep(10**8)
     outs = (
         cache.step({0: 1, 1: 500}).attend(0, *first),

@@ -14,16 +14,8 @@ every_kind = pytest.mark.parametrize("kind", [DECODE, PREFILL, MLA])
 both_modes = pytest.mark.parametrize("graph", [True, False])
 
 
-class OnHost(torch.Tensor):
-    """The emulator's device is the CPU, so this is a tensor that claims to be elsewhere."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-    device = torch.device("cpu", 1)
-
-
 def on_host(requests):
-    is_emulated = requests.device == "cpu"
-    return [array.as_subclass(OnHost) if is_emulated else array.cpu() for array in requests.arrays]
+    return [array.cpu() for array in requests.arrays]
 
 
 def three_requests(kind, device, lengths=(300, 9, 140), **options):
@@ -36,6 +28,7 @@ def test_the_package_still_imports_without_flashinfer():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.cuda
 @pytest.mark.usefixtures("flashinfer")
 class TestDropIn:
     @every_kind

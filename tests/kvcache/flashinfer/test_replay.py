@@ -5,14 +5,12 @@ import inspect
 import pytest
 import torch
 
-from ptx_emulator import launches
-from tests.conftest import HAS_GPU
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
-from tests.kvcache.replay import Traffic
 from tests.kvcache.wrappers import DECODE, MLA, PREFILL, Requests, host_plans, theirs
 
-pytestmark = pytest.mark.usefixtures("flashinfer")
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("flashinfer")]
 
+HOST_TRAFFIC = {"uploads", "read_backs", "plans", "waits"}
 TOKENS = 24
 # Each step's query counts and lengths. The first fixes the capacity.
 RAGGED = (
@@ -167,52 +165,50 @@ def test_a_promise_of_equal_counts_sizes_the_tile_and_admits_fewer(device):
 
 @every_kind
 @pytest.mark.parametrize("graph", [True, False])
-def test_a_later_plan_reads_back_and_uploads_nothing_and_only_copies(device, kind, graph):
+def test_a_later_plan_reads_back_and_uploads_nothing_and_only_copies(
+    device, strict_cuda, kind, graph
+):
     requests, wrapper, steps = set_up(kind, device, graph)
     requests.arrange(*steps[0])
-    with Traffic() as traffic:
+    with strict_cuda.counting() as counts:
         requests.plan(wrapper)
-    assert traffic.counts.keys() <= {"ops"}
-    copy = torch.ops.aten.cat if kind == MLA and not graph else torch.ops.aten.copy_
-    assert all(op.is_view or op is copy.default for op in traffic.ops)
-    with Traffic() as traffic:
+    is_joined = kind == MLA and not graph  # by one `cat`
+    assert counts.keys() <= {"launches", "copies", "operators", "allocations"}
+    assert (counts["operators"], counts["allocations"]) == (is_joined, is_joined)
+    with strict_cuda.counting() as counts:
         result = requests.run(wrapper)
-    assert traffic.counts.keys() <= {"ops"}
+    assert not counts.keys() & HOST_TRAFFIC
     requests.check(result)
 
 
 @every_kind
-def test_outside_graph_mode_any_batch_size_is_planned_on_the_device(device, kind):
+def test_outside_graph_mode_any_batch_size_is_planned_on_the_device(device, strict_cuda, kind):
     _, wrapper, _ = set_up(kind, device, graph=False)
     for rows in 1, 9, 150:
         options = {"causal": True} if kind == PREFILL else {}
         requests = Requests(kind, device, rows, rows, most_keys=200, **options)
         requests.arrange([1] * rows, [200] + [7] * (rows - 1))
-        with host_plans(kind) as plans, Traffic() as traffic:
+        with strict_cuda.counting() as counts:
             result = requests.run(requests.plan(wrapper))
-        assert (plans.call_count, traffic.counts.keys()) == (0, {"ops"})
+        assert not counts.keys() & HOST_TRAFFIC
         requests.check(result)
 
 
 @every_kind
-@pytest.mark.skipif(HAS_GPU, reason="the emulator counts launches")
-def test_a_plan_from_the_wrappers_own_buffers_is_one_launch(device, kind):
+def test_a_plan_from_the_wrappers_own_buffers_is_one_launch(device, strict_cuda, kind):
     requests, _, steps = set_up(kind, device)
     wrapper = requests.plan(requests.wrapper(buffers=requests.arrays))
     requests.arrange(*steps[0])
-    before = launches()
-    with Traffic() as traffic:
+    with strict_cuda.counting() as counts:
         requests.plan(wrapper)
-    assert launches() - before == 1
-    assert all(op.is_view for op in traffic.ops)
+    assert counts == {"launches": 1}
     requests.check(requests.run(wrapper))
 
 
-@pytest.mark.gpu
 @every_kind
 @pytest.mark.parametrize("graph", [True, False])
-def test_no_later_plan_or_run_waits_for_the_gpu(kind, graph):
-    requests, wrapper, steps = set_up(kind, "cuda", graph)
+def test_no_later_plan_or_run_waits_for_the_gpu(device, kind, graph):
+    requests, wrapper, steps = set_up(kind, device, graph)
     requests.arrange(*steps[0])
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from slotwise.serving import Engine
-from tests.kvcache.replay import record_graphs
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
 PROMPT, QUESTION, OTHER = random_prompts(40, 5, 7)
@@ -31,8 +30,8 @@ def test_the_next_turn_reuses_the_answer(device, family, options):
     assert_nothing_leaked(engine)
 
 
-def test_a_row_that_retired_in_a_graph_keeps_its_pages_from_the_others(device, monkeypatch):
-    record_graphs(monkeypatch)
+@pytest.mark.cuda
+def test_a_row_that_retired_in_a_graph_keeps_its_pages_from_the_others(device):
     model = tiny_model(device=device)
     answer = alone(model, OTHER, 12)
     stop = next(token for at, token in enumerate(answer) if at > 5 and token not in answer[:at])

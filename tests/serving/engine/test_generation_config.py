@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from slotwise.serving import Engine, UnsupportedFeature
-from tests.kvcache.replay import record_graphs
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
 WORDS = 12  # So few that tokens recur, and drafts are often right.
@@ -44,8 +43,9 @@ def test_the_config_is_applied_through_chunks_prefixes_and_preemption(
 
 
 @pytest.mark.parametrize("draft_tokens", [0, 2])
-def test_in_graphs_each_request_has_its_own_penalty(draft_tokens, device, monkeypatch):
-    recorder, model = record_graphs(monkeypatch), model_with(device, suppress_tokens=[4])
+@pytest.mark.cuda
+def test_in_graphs_each_request_has_its_own_penalty(draft_tokens, device):
+    model = model_with(device, suppress_tokens=[4])
     options = {"max_batch": 4, "max_seq_len": 40, "burst": 2, "kernels": "triton"}
     engine, requests = Engine(model, draft_tokens=draft_tokens, **options), []
     penalties = [1.0, 2.0, 0.8]
@@ -58,7 +58,7 @@ def test_in_graphs_each_request_has_its_own_penalty(draft_tokens, device, monkey
         for prompt, penalty in zip(PROMPTS, penalties, strict=True)
     ]
     assert engine.eager_reason is None
-    assert recorder.recordings or device == "cuda"
+    assert engine._runner.captures
 
 
 def test_submit_overrides_the_penalty_and_a_changed_config_is_followed():

@@ -1,19 +1,14 @@
-"""The engine's decode step as a graph: real on a GPU, recorded and replayed on a CPU."""
+"""The engine's decode step as a graph: on a GPU or on the strict device."""
 
 import pytest
 import torch
 
 from slotwise.serving import Engine
-from tests.conftest import HAS_GPU
-from tests.kvcache.replay import Traffic, record_graphs
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
+pytestmark = pytest.mark.cuda
+
 PROMPTS = random_prompts(3, 6, 5)
-
-
-@pytest.fixture
-def recorder(monkeypatch):
-    return record_graphs(monkeypatch)
 
 
 def count_forward_passes(model):
@@ -23,7 +18,7 @@ def count_forward_passes(model):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral"])
-def test_replays_cross_pages_an_eos_and_a_full_pool(family, device, recorder):
+def test_replays_cross_pages_an_eos_and_a_full_pool(family, device):
     model = tiny_model(family, device)
     eos = alone(model, PROMPTS[0], 4)[-1]
     expected = [alone(model, PROMPTS[0], 12, eos_token_id=eos)]
@@ -34,7 +29,7 @@ def test_replays_cross_pages_an_eos_and_a_full_pool(family, device, recorder):
     engine.step()
     passes = count_forward_passes(model)
     engine.step()
-    assert len(passes) == 2, "eight steps ran the model's Python only to warm up and to record"
+    assert len(passes) == 3, "eight steps ran the model's Python only to warm up twice and record"
     assert requests[0].finish_reason == "stop"
     assert min(len(r.output) for r in requests[1:]) < 1 + 8, "a row stalled for want of a page"
     assert [list(engine.stream(request)) for request in requests] == expected
@@ -42,7 +37,7 @@ def test_replays_cross_pages_an_eos_and_a_full_pool(family, device, recorder):
     assert_nothing_leaked(engine)
 
 
-def test_sampling_inside_a_graph_draws_what_eager_steps_draw(device, recorder):
+def test_sampling_inside_a_graph_draws_what_eager_steps_draw(device):
     model = tiny_model(device=device)
 
     def run(**settings):
@@ -57,7 +52,7 @@ def test_sampling_inside_a_graph_draws_what_eager_steps_draw(device, recorder):
     assert run(kernels="triton", burst=4) == run(capture=False)
 
 
-def test_a_model_that_cannot_be_captured_decodes_eagerly(device, recorder):
+def test_a_model_that_cannot_be_captured_decodes_eagerly(device):
     def read_back(_, inputs):
         inputs[0].sum().item()
 
@@ -73,25 +68,23 @@ def test_a_model_that_cannot_be_captured_decodes_eagerly(device, recorder):
     assert_nothing_leaked(engine)
 
 
-@pytest.mark.skipif(HAS_GPU, reason="counts launches in Triton's interpreter")
-def test_a_steady_step_has_no_upload_and_no_read_back(recorder):
+def test_a_steady_step_has_no_upload_and_no_read_back(device, strict_cuda):
     """A burst's whole traffic is the one copy of its tokens, however many steps it has."""
-    engine = Engine(tiny_model(), num_pages=32, page_size=4, max_batch=4, burst=6, kernels="triton")
+    engine = Engine(tiny_model(device=device), num_pages=32, page_size=4, max_batch=4, burst=6)
     requests = [engine.submit(prompt, 30, temperature=1, top_p=0.9) for prompt in PROMPTS]
     engine.step()
     engine.step()
-    (step,) = recorder.recordings
+    (step,) = strict_cuda.graphs
     assert (step["uploads"], step["read_backs"]) == (0, 0)
     assert step["launches"] == 2 + 2 + 4 + 2  # pages, appends, sampling, accepting and retiring
-    with Traffic() as burst:
+    with strict_cuda.counting() as burst:
         engine.step()
-    assert (burst.counts["uploads"], burst.counts["read_backs"]) == (0, 1)
+    assert (burst["uploads"], burst["read_backs"]) == (0, 1)
     assert [len(request.output) for request in requests] == [1 + 6 + 6] * 3
 
 
-@pytest.mark.gpu
-def test_a_burst_waits_only_for_the_event_behind_its_tokens():
-    engine = Engine(tiny_model(device="cuda", head_dim=64).bfloat16(), num_pages=32)
+def test_a_burst_waits_only_for_the_event_behind_its_tokens(device, flashinfer):
+    engine = Engine(tiny_model(device=device, head_dim=64).bfloat16(), num_pages=32)
     requests = [engine.submit(prompt, 30, temperature=1, top_p=0.9) for prompt in PROMPTS]
     engine.step()
     engine.step()

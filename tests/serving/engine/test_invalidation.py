@@ -9,7 +9,6 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from slotwise.serving import Engine, UnsupportedFeature, attach
-from tests.kvcache.replay import record_graphs
 from tests.serving.architectures import build
 from tests.serving.tiny import alone, random_prompts, tiny_model
 
@@ -274,10 +273,10 @@ def patched_torch(model, steer, monkeypatch):
         (patched_function, False), (patched_with_an_object, False), (patched_torch, False),
     ],
 )  # fmt: skip
+@pytest.mark.cuda
 def test_nothing_outlives_a_call_under_code_that_may_read_anything(
     install, in_graphs, device, monkeypatch
 ):
-    record_graphs(monkeypatch)
     model, strength = tiny_model(device=device), [2.0]
     engine = Engine(model, **{"kernels": "triton", "max_batch": 1} if in_graphs else {})
     answers = [engine.generate([PROMPT], 4)]

@@ -9,8 +9,6 @@ from slotwise.kvcache import DecodeGraph
 from slotwise.serving import Engine, Request
 from slotwise.serving.engine.drafting import DraftPolicy, cost_on_a_cpu, cost_on_a_gpu
 from slotwise.serving.engine.report import Progress
-from tests.conftest import HAS_GPU
-from tests.kvcache.replay import Traffic, record_graphs
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
 FEW_WORDS = 5  # so that drafts are often right, and often wrong
@@ -122,8 +120,8 @@ def test_the_next_turn_reuses_no_rejected_draft(device):
     assert engine.stats.prefix_hit_tokens
 
 
-def test_replays_speculate_across_pages_a_stop_and_a_full_pool(device, monkeypatch):
-    record_graphs(monkeypatch)
+@pytest.mark.cuda
+def test_replays_speculate_across_pages_a_stop_and_a_full_pool(device):
     model = terse_model(device=device, num_hidden_layers=1)
 
     def run(**settings):
@@ -140,16 +138,14 @@ def test_replays_speculate_across_pages_a_stop_and_a_full_pool(device, monkeypat
     assert run(kernels="triton", burst=2, draft_tokens=2) == (run(capture=False)[0], True)
 
 
-@pytest.mark.skipif(HAS_GPU, reason="counts launches in Triton's interpreter")
-def test_a_burst_of_drafts_has_no_upload_and_one_read_back(monkeypatch):
-    record_graphs(monkeypatch)
-    engine = Engine(parrot(), max_batch=2, burst=2, kernels="triton", draft_tokens=3)
+def test_a_burst_of_drafts_has_no_upload_and_one_read_back(device, strict_cuda):
+    engine = Engine(parrot().to(device), max_batch=2, burst=2, kernels="triton", draft_tokens=3)
     request = engine.submit([0, 1, 2, 3, 4], 40)
     engine.step()
     engine.step()
-    with Traffic() as burst:
+    with strict_cuda.counting() as burst:
         engine.step()
-    assert (burst.counts["uploads"], burst.counts["read_backs"]) == (0, 1)
+    assert (burst["uploads"], burst["read_backs"]) == (0, 1)
     assert len(request.output) == 1 + 2 * 2 * 4
 
 

@@ -6,7 +6,6 @@ import torch
 from slotwise.kvcache import DecodeGraph
 from slotwise.serving import Engine
 from slotwise.serving.engine.transfer import Download
-from tests.kvcache.replay import record_graphs
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
 PROMPTS = random_prompts(3, 6, 14)
@@ -37,11 +36,11 @@ def engine_for(model, **settings):
 
 
 @pytest.mark.parametrize("draft_tokens", [0, 1])
-def test_nothing_is_captured_after_warming_up(model, monkeypatch, draft_tokens):
+@pytest.mark.cuda
+def test_nothing_is_captured_after_warming_up(model, draft_tokens):
     def captured():
         return sum(graph.num_graphs for graph in engine._runner._graphs.values())
 
-    record_graphs(monkeypatch)
     engine = engine_for(model, max_seq_len=8, draft_tokens=draft_tokens, kernels="triton")
     engine.warm_up()
     assert captured() == 3 * 2, "three for each power of two of rows"

@@ -10,7 +10,6 @@ import transformers
 
 from slotwise.serving import Engine, UnsupportedFeature, attach
 from tests import sweep
-from tests.kvcache.replay import record_graphs
 from tests.serving.architectures import MIXED, NAMES, build
 from tests.serving.tiny import alone, assert_nothing_leaked, left_padded, random_prompts
 
@@ -63,10 +62,10 @@ def test_in_the_engine(name, device):
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma3n_text", "llama4_text", "falcon_h1"])
-def test_replayed_steps_with_rows_that_stop_stall_and_come_back(name, device, monkeypatch):
+@pytest.mark.cuda
+def test_replayed_steps_with_rows_that_stop_stall_and_come_back(name, device):
     if name == "gemma3n_text" and ON_THE_FLOOR:
         pytest.skip("in this transformers its MLP uploads and reads back, so it decodes eagerly")
-    record_graphs(monkeypatch)
     model, prompts = model_of(name, device), random_prompts(3, 6, 5, 1)
     lengths = [3, 12, 12, 4]
     expected = [alone(model, *each) for each in zip(prompts, lengths, strict=True)]
@@ -96,9 +95,9 @@ def test_shared_layers_that_keep_only_their_last_queries(options, device):
     assert alone(model, prompt, 12, **options) == expected
 
 
-def test_blocks_are_refused_only_when_tokens_are_in_them(monkeypatch):
-    record_graphs(monkeypatch)
-    model, (prompt,) = model_of("gemma4_unified"), random_prompts(9)
+@pytest.mark.cuda
+def test_blocks_are_refused_only_when_tokens_are_in_them(device):
+    model, (prompt,) = model_of("gemma4_unified", device), random_prompts(9)
     engine = Engine(model, num_pages=8, kernels="triton")
     assert engine.generate([prompt], 4) == [alone(model, prompt, 4)]
     assert engine.eager_reason is None

@@ -9,7 +9,6 @@ from slotwise.kernels.moe_activation import Activation
 from slotwise.serving import Engine
 from slotwise.serving.models import resident_experts
 from slotwise.serving.models.expert_activation import known_activation
-from tests.kvcache.replay import record_graphs
 from tests.serving.tiny import alone, random_prompts, tiny_model
 
 EXPERTS, HIDDEN, INTER = 4, 16, 8
@@ -87,10 +86,10 @@ def test_each_kind_of_experts_gives_transformers_result(case, device):
     torch.testing.assert_close(resident_experts._forward(module, *routed), expected)
 
 
+@pytest.mark.cuda
 def test_a_graph_copies_no_expert(monkeypatch, device):
     model, prompts = tiny_model("mixtral", device), random_prompts(3, 5)
     expected = [alone(model, prompt, 3) for prompt in prompts]
-    record_graphs(monkeypatch)
     engine = Engine(model, num_pages=4, max_batch=2, kernels="triton")
     requests = [engine.submit(prompt, 3) for prompt in prompts]
     engine.step()
@@ -99,11 +98,11 @@ def test_a_graph_copies_no_expert(monkeypatch, device):
     assert engine.eager_reason is None
 
 
-def test_experts_that_are_given_every_token_are_captured(monkeypatch, device):
+@pytest.mark.cuda
+def test_experts_that_are_given_every_token_are_captured(device):
     sizes = {"head_dim": 8, "intermediate_size_mlp": 16, "num_local_experts": 4}
     model, prompts = tiny_model("llama4_text", device, **sizes), random_prompts(3, 5)
     expected = [alone(model, prompt, 3) for prompt in prompts]
-    record_graphs(monkeypatch)
     engine = Engine(model, num_pages=4, max_batch=2, kernels="triton")
     requests = [engine.submit(prompt, 3) for prompt in prompts]
     assert [list(engine.stream(request)) for request in requests] == expected

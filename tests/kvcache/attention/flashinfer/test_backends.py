@@ -217,7 +217,7 @@ def test_steps_queued_behind_a_stalled_stream_keep_their_own_plans(device, decod
 
     run(1, 2), layers(cache.step({1: 1, 2: 1}))
     load(cache, {5: 1, 6: 500, 7: 500, 8: 1})
-    if device == "cuda":
+    if device != "cpu":
         torch.cuda._sleep(200_000_000)
     outs = run(1, 2), run(3, 4), layers(cache.step({5: 1, 6: 1})), layers(cache.step({7: 1, 8: 1}))
     for out, ids in zip(outs, ([1, 2], [3, 4], [5, 6], [7, 8]), strict=True):

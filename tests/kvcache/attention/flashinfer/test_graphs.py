@@ -14,7 +14,7 @@ from tests.kvcache.flashinfer_harness import (
     load,
 )
 
-pytestmark = pytest.mark.usefixtures("flashinfer")
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("flashinfer")]
 every_backend = pytest.mark.parametrize("decode", DECODE_BACKENDS)
 FULL_AND_WINDOWED = {}, {"window": 1024}
 
@@ -142,9 +142,8 @@ def test_what_cannot_be_captured_is_refused(device):
         capture_own_graph(device, lambda: windowed(cache.decode_step()))
 
 
-@pytest.mark.gpu
-def test_no_step_waits_for_the_gpu():
-    cache = flashinfer_cache("cuda")
+def test_no_step_waits_for_the_gpu(device):
+    cache = flashinfer_cache(device)
     layers = Layers(cache, FULL_AND_WINDOWED)
     load(cache, {1: 5, 2: 3000})
     layers(cache.decode_step())

@@ -10,7 +10,6 @@ from slotwise.kvcache.attention.flashinfer import choice, mla, self_test
 from slotwise.kvcache.attention.flashinfer.base import Resources, load_flashinfer
 from slotwise.kvcache.attention.layer import Layer
 from tests.kvcache.own_engine import LATENT, Engine, decode_in_a_graph, run_mixed_batch
-from tests.kvcache.replay import Traffic
 
 pytestmark = pytest.mark.usefixtures("flashinfer")
 
@@ -59,11 +58,10 @@ def test_a_sound_backend_uses_at_most_half_its_tolerance(device, backend_type):
     assert all(error <= self_test.TOLERANCE / 2 for error in errors)
 
 
-def test_a_decode_plan_allocates_and_copies_nothing(device, monkeypatch):
+def test_a_decode_plan_allocates_and_copies_nothing(device, strict_cuda, monkeypatch):
     monkeypatch.setattr(choice, "failure", lambda *_: None)
     engine = Engine(device, [40, 3], width=4, **LATENT)
     engine.attention.reserve(2, 3)
-    with Traffic() as traffic:
+    with strict_cuda.counting() as counts:
         engine.attention.plan(engine.page_table, engine.lengths, 3)
-    assert traffic.counts.keys() <= {"launches", "ops"}
-    assert all(op.is_view for op in traffic.ops)
+    assert counts.keys() == {"launches"}

@@ -1,71 +1,62 @@
-"""What a step costs the host: uploads, read-backs, plans and waits. On the stand-in."""
+"""What a step costs the host: uploads, read-backs, plans and waits."""
 
 import gc
 import shutil
-from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
-from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.attention.flashinfer import choice
 from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
 from slotwise.kvcache.attention.layer import Layer, LayerSpec
 from tests.kvcache.flashinfer_harness import Layers, flashinfer_cache, load
-from tests.kvcache.flashinfer_stand_in import stand_in
 from tests.kvcache.own_engine import Engine
-from tests.kvcache.replay import Traffic
-
-__all__ = ["stand_in"]
 
 
-def cost(stand_in, work):
-    plans, waits = stand_in.plans, stand_in.waits
-    with Traffic() as traffic:
-        work()
-    return +(traffic.counts + Counter(plans=stand_in.plans - plans, waits=stand_in.waits - waits))
+@pytest.fixture
+def counting(strict_cuda, flashinfer, monkeypatch):
+    monkeypatch.setattr(choice, "failure", lambda *_: None)  # the self-test has traffic of its own
+    return strict_cuda.counting
 
 
 @pytest.mark.parametrize("drafts", [1, 3])
-def test_a_decode_step_is_launches_alone(stand_in, drafts):
+def test_a_decode_step_is_launches_alone(device, counting, drafts):
     options = [{}, {"window": 40}, {"scale": 0.2}, {"window": 40, "scale": 0.3}]
-    cache = flashinfer_cache("cpu", num_layers=4)
+    cache = flashinfer_cache(device, num_layers=4)
     layers = Layers(cache, options)
     load(cache, {1: 127, 2: 900})
     layers(cache.decode_step(drafts))
-    counts = cost(stand_in, lambda: layers(cache.decode_step(drafts)))
-    del counts["ops"]
-    assert counts == {"launches": 2 + 2 + len(options)}  # two kinds of layer; the appends
+    with counting() as counts:
+        layers(cache.decode_step(drafts))
+    del counts["operators"], counts["allocations"]
+    # A schedule for each kind of layer, and then an append and FlashInfer for each layer.
+    assert counts == {"launches": 2 + 2 + 2 * len(options)}
 
 
 @pytest.mark.parametrize("drafts", [1, 3])
-@pytest.mark.parametrize(("rows", "launches"), [(3, 2), (17, 1)])
-def test_a_plan_from_a_page_table_allocates_nothing(stand_in, rows, launches, drafts):
-    engine = Engine("cpu", [40] * rows, kernels="triton")
+@pytest.mark.parametrize(("rows", "launches"), [(3, 2), (140, 1)])
+def test_a_plan_from_a_page_table_allocates_nothing(device, counting, rows, launches, drafts):
+    engine = Engine(device, [40] * rows, width=3, kernels="triton")
     engine.attention.reserve(rows, drafts)
-    before = stand_in.plans, stand_in.waits
-    with Traffic() as traffic:
+    with counting() as counts:
         engine.attention.plan(engine.page_table, engine.lengths, drafts)
-    assert (stand_in.plans, stand_in.waits) == before
-    assert traffic.counts["launches"] == launches
-    assert traffic.counts.keys() <= {"launches", "ops"}
-    assert all(op.is_view for op in traffic.ops)
+    assert counts == {"launches": launches}
 
 
 @pytest.mark.parametrize("known", [{}, {"lengths_cpu": [40, 9, 30]}])
-def test_a_mixed_batch_is_one_upload_and_no_plan_on_the_host(stand_in, monkeypatch, known):
-    engine, upload, uploads = Engine("cpu", [40, 9, 30], kernels="triton"), transfer.upload, []
-    monkeypatch.setattr(transfer, "upload", lambda *args: uploads.append(args) or upload(*args))
-    monkeypatch.setattr(transfer, "read_back", None)
-    engine.attention.plan(engine.page_table, engine.lengths, qo_indptr_cpu=[0, 1, 2, 32], **known)
-    engine.layer(*engine.inputs(32))
-    assert (len(uploads), stand_in.plans, stand_in.waits) == (1, 0, 0)
+def test_a_mixed_batch_is_one_upload_and_no_plan_on_the_host(device, counting, known):
+    engine = Engine(device, [40, 9, 30], kernels="triton")
+    rows, inputs = (engine.page_table, engine.lengths), engine.inputs(32)
+    with counting() as counts:
+        engine.attention.plan(*rows, qo_indptr_cpu=[0, 1, 2, 32], **known)
+        engine.layer(*inputs)
+    assert [counts[kind] for kind in ("uploads", "read_backs", "plans", "waits")] == [1, 0, 0, 0]
 
 
-def test_new_numbers_of_decoding_rows_build_and_keep_nothing(stand_in, monkeypatch):
-    engine = Engine("cpu", [40] * 30, width=3, kernels="torch")
+def test_new_numbers_of_decoding_rows_build_and_keep_nothing(device, counting, monkeypatch):
+    engine = Engine(device, [40] * 30, width=3, kernels="torch")
     engine.attention.reserve(30)
 
     def mixed_step(decoding):
@@ -75,39 +66,36 @@ def test_new_numbers_of_decoding_rows_build_and_keep_nothing(stand_in, monkeypat
 
     def bytes_kept():
         gc.collect()
-        tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
-        return sum(
-            {
-                each.untyped_storage().data_ptr(): each.untyped_storage().nbytes()
-                for each in tensors
-            }.values()
-        )
+        return torch.cuda.memory_allocated(device)
 
     mixed_step(1)
     before = bytes_kept()
     monkeypatch.setattr(choice.BackendChoice, "_setting_up", None)
-    for decoding in *range(2, 30), 1:
-        mixed_step(decoding)
-    assert (bytes_kept(), stand_in.plans) == (before, 0)
+    with counting() as counts:
+        for decoding in *range(2, 30), 1:
+            mixed_step(decoding)
+    assert (bytes_kept(), counts["plans"]) == (before, 0)
 
 
-def test_a_plan_waits_for_the_upload_before_it(stand_in):
+def test_a_plan_waits_for_the_upload_before_it(device, counting):
     """https://github.com/sgl-project/mini-sglang/pull/103"""
-    cache = flashinfer_cache("cpu", "each", "torch")
+    cache = flashinfer_cache(device, "each")
     layers = Layers(cache)
     load(cache, {1: 5})
-    for _ in range(3):
-        layers(cache.step({1: 2}))
-    assert (stand_in.plans, stand_in.waits) == (3, 2)
+    with counting() as counts:
+        for _ in range(3):
+            layers(cache.step({1: 2}))
+    assert (counts["plans"], counts["waits"]) == (3, 2)
 
 
-def test_a_plan_outlives_its_upload(stand_in):
-    cache = flashinfer_cache("cpu", "each", "torch")
+def test_a_plan_outlives_its_upload(device, counting):
+    cache = flashinfer_cache(device, "each")
     load(cache, {1: 5})
     Layers(cache)(cache.decode_step())
-    del cache
-    gc.collect()
-    assert (stand_in.waits, stand_in.freed_while_uploading) == (1, 0)
+    with counting() as counts:
+        del cache
+        gc.collect()
+    assert counts["waits"] == 1
 
 
 @pytest.mark.parametrize(
