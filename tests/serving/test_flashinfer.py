@@ -12,7 +12,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from slotwise.kernels.sets import KERNEL_SETS
-from slotwise.kvcache.attention.flashinfer import choice
+from slotwise.kvcache.attention.flashinfer import choice, private
 from slotwise.serving import Engine, attach
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
 from tests.serving.tiny import assert_nothing_leaked, left_padded, random_prompts, tiny_model
@@ -119,6 +119,9 @@ def test_planted_faults_fail_the_comparison(device, monkeypatch, fault, is_in_pr
 
     monkeypatch.setitem(KERNEL_SETS, "triton", kernels._replace(write_schedule=write))
     monkeypatch.setattr(choice, "failure", lambda *_: None)  # the self-test would find it first
+    # A dropped chunk's partial output is never written, and NaN there would end the request.
+    fresh = private._float_workspace
+    monkeypatch.setattr(private, "_float_workspace", lambda *args: fresh(*args).zero_())
     results = generate(Engine(bf16_model(device), num_pages=32, prefill_tokens=200))
     with pytest.raises(AssertionError, match="the log-probabilities differ"):
         assert_right(*results, device)
