@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ptx_emulator import flashinfer_jit, launches
+from ptx_emulator.graphs import is_a_launch
 
 DEVICE = torch.device("cpu", 0)
 KINDS = "kernels", "operators", "uploads", "waits"
@@ -120,7 +121,5 @@ class _Operators(TorchDispatchMode):
         named = _side(kwargs.get("device"))
         if any(map(is_on_device, tree_leaves(args))) if named is None else named:
             put_on_device(result)
-            self._counts["operators"] += op.namespace == "aten" and not (
-                op.is_view or "empty" in op.__name__
-            )
+            self._counts["operators"] += op.namespace == "aten" and is_a_launch(op)
         return result
