@@ -44,8 +44,9 @@ def words_after_registering(root, then="", *arguments):
 def test_registering_imports_only_the_engines_registries_and_a_few_lines(pytestconfig):
     imported = words_after_registering(pytestconfig.rootpath)
     plugins = "slotwise.serving.plugins"
-    light = {"slotwise", "slotwise.serving", "slotwise.serving.patches"}
-    light |= {plugins, f"{plugins}.versions", f"{plugins}.{ENGINE}"}
+    light = {"slotwise", "slotwise.serving", "slotwise.serving.errors", "slotwise.serving.patches"}
+    light |= {plugins, f"{plugins}.private", f"{plugins}.versions"}
+    light |= {f"{plugins}.{ENGINE}", f"{plugins}.{ENGINE}.compat"}
     assert {f"{plugins}.{ENGINE}"} <= imported <= light | {f"{plugins}.vllm.loader"}
 
 

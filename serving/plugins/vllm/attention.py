@@ -1,24 +1,26 @@
 """`--attention-backend SLOTWISE`: vLLM's batches and pool, as `PagedAttention` takes them."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
     AttentionImpl,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
+    max_decode_query_len,
 )
 from vllm.v1.attention.backends.utils import get_flashinfer_kv_cache_layouts
 
 from slotwise.kvcache import LayerSpec
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins.versions import warn_if_untested
-from slotwise.serving.plugins.vllm.step import FP8_NAMES, Group, Step
-
-_CHUNKED_BUILDER = "ChunkedLocalAttentionBuilder"
+from slotwise.serving.plugins.vllm import compat
+from slotwise.serving.plugins.vllm.group import FP8_NAMES, Group, scales_of
+from slotwise.serving.plugins.vllm.step import Step
 
 
 class Backend(AttentionBackend):
@@ -50,6 +52,10 @@ class Backend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
         return True
 
@@ -60,23 +66,23 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False
+        return True
+
+
+class Metadata(NamedTuple):
+    group: Group
+    step: Step
 
 
 class Builder(AttentionMetadataBuilder):
     """Serves one group of layers: those with the same page table and head counts."""
 
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     requires_block_table_width = True
     supports_draft_decode_metadata_update = True
 
     def __init_subclass__(cls) -> None:
-        """vLLM derives builders that rewrite a batch. The one for chunks does so on the host, and
-        rules out graphs. Our plan knows chunks, so that one loses its overrides.
-        """
         super().__init_subclass__()
-        if cls.__name__ == _CHUNKED_BUILDER:
-            del cls.build, cls.update_block_table, cls.get_cudagraph_support
+        compat.drop_chunked_overrides(cls)
 
     def __init__(
         self,
@@ -87,25 +93,43 @@ class Builder(AttentionMetadataBuilder):
         block_table_width: int,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        if type(self).__name__ not in (Builder.__name__, _CHUNKED_BUILDER):
+        if type(self) is not Builder and not compat.is_chunked(type(self)):
             raise UnsupportedFeature(f"layers that need {type(self).__name__}")
-        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
         self._group = Group(kv_cache_spec, layer_names, vllm_config, device, block_table_width)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        """Mixed batches go in a full graph only if the user asks. vLLM also turns its default mode
+        into FULL, when it compiles a model without splitting it.
+        """
+        config = vllm_config.compilation_config
+        is_unsplit = config.mode == CompilationMode.VLLM_COMPILE and not config.splitting_ops
+        if config.cudagraph_mode == CUDAGraphMode.FULL and not is_unsplit:
+            return AttentionCGSupport.ALWAYS
+        return AttentionCGSupport.UNIFORM_BATCH
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
+        return max_decode_query_len(vllm_config)
 
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> Step:
-        return Step(self._group, common_attn_metadata, common_attn_metadata.num_reqs)
+    ) -> Metadata:
+        step = Step(self.vllm_config, common_attn_metadata, common_attn_metadata.num_reqs)
+        return Metadata(self._group, step)
 
-    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Step:
-        self._group.reserve(common_attn_metadata)
-        return self.build(0, common_attn_metadata)
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> Metadata:
+        metadata = self.build(0, common_attn_metadata)
+        self._group.prepare_capture(metadata.step)
+        return metadata
 
-    def update_draft_decode_metadata(self, metadata: Step) -> None:
-        metadata.forget_plans()
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
+        metadata.group.forget_plans()
 
 
 class Impl(AttentionImpl):
@@ -140,7 +164,7 @@ class Impl(AttentionImpl):
 
     def spec_of(self, layer: Any) -> LayerSpec:
         """vLLM keeps V's size and the chunk on the layer, and tells neither to our constructor."""
-        chunk, has_sinks = getattr(layer, "attention_chunk_size", None), self.sinks is not None
+        chunk, has_sinks = compat.chunk_of(layer), self.sinks is not None
         return replace(self._spec, v_head_dim=layer.head_size_v, sinks=has_sinks, chunk=chunk)
 
     def do_kv_cache_update(
@@ -154,7 +178,7 @@ class Impl(AttentionImpl):
         if kv_cache.numel():
             tokens = min(len(key), len(slot_mapping))  # either may be padded
             new = key[:tokens], value[:tokens], slot_mapping[:tokens]
-            torch.ops.slotwise.append(*new, *self._pages(kv_cache), *self._scales(layer), "auto")
+            torch.ops.slotwise.append(*new, *self._pages(kv_cache), *scales_of(layer), "auto")
 
     def forward(
         self,
@@ -163,16 +187,17 @@ class Impl(AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: Metadata | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if attn_metadata is None:  # the run that measures memory, before there is a pool
             return output.zero_()
-        k_scale, v_scale = self._scales(layer)
-        q, out = query[: attn_metadata.num_tokens], output[: attn_metadata.num_tokens]
-        attention, pages = attn_metadata.attention(self), self._pages(kv_cache)
+        k_scale, v_scale = scales_of(layer)
+        group, step = attn_metadata
+        q, out = query[: step.num_tokens], output[: step.num_tokens]
+        attention, pages = group.planned(step, self), self._pages(kv_cache)
         attention.run(q, pages, self.scale, out, k_scale=k_scale, v_scale=v_scale, sinks=self.sinks)
         return output
 
@@ -181,6 +206,3 @@ class Impl(AttentionImpl):
         pool = kv_cache.view(torch.float8_e4m3fn) if self.is_fp8 else kv_cache
         pool = pool.transpose(1, 2)
         return pool[..., : self.head_size], pool[..., self.head_size :]
-
-    def _scales(self, layer: Any) -> tuple[float, float]:
-        return (layer._k_scale_float, layer._v_scale_float) if self.is_fp8 else (1.0, 1.0)

@@ -4,6 +4,7 @@ vLLM folds the queries and stores the latents. As with its own MLA backends, pro
 expanded heads in its prefill kernels, which is less arithmetic.
 """
 
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -14,13 +15,18 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonMetadataBuilder,
     QueryLenSupport,
 )
-from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    CommonAttentionMetadata,
+    max_decode_query_len,
+)
 
 from slotwise.kvcache import LayerSpec
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins.versions import warn_if_untested
 from slotwise.serving.plugins.vllm import attention
-from slotwise.serving.plugins.vllm.step import FP8_NAMES, Group, Step
+from slotwise.serving.plugins.vllm.group import FP8_NAMES, Group, scales_of
+from slotwise.serving.plugins.vllm.step import Step
 
 
 class Backend(MLACommonBackend):
@@ -40,13 +46,23 @@ class Backend(MLACommonBackend):
         return Builder
 
     @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False
+        return True
+
+
+@dataclass
+class Metadata(MLACommonMetadata):
+    group: Group = field(init=False)
+    step: Step = field(init=False)  # of the rows that decode or verify
 
 
 class Builder(MLACommonMetadataBuilder):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
-    query_len_support = QueryLenSupport.UNIFORM
+    query_len_support = QueryLenSupport.VARLEN
+    supports_non_causal_multi_token_decode = True
     requires_block_table_width = True
     supports_draft_decode_metadata_update = True
 
@@ -58,27 +74,38 @@ class Builder(MLACommonMetadataBuilder):
         device: torch.device,
         block_table_width: int,
     ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device, Metadata)
         self._group = Group(kv_cache_spec, layer_names, vllm_config, device, block_table_width)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        """vLLM plans its prefill kernels on the host, so no graph holds a mixed batch."""
+        return AttentionCGSupport.UNIFORM_BATCH
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
+        return max_decode_query_len(vllm_config)
 
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> MLACommonMetadata:
+    ) -> Metadata:
         metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        metadata.step = Step(self._group, common_attn_metadata, metadata.num_decodes)
+        metadata.group = self._group
+        metadata.step = Step(self.vllm_config, common_attn_metadata, metadata.num_decodes)
         return metadata
 
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
-    ) -> MLACommonMetadata:
-        self._group.reserve(common_attn_metadata)
-        return super().build_for_cudagraph_capture(common_attn_metadata)
+    ) -> Metadata:
+        metadata = super().build_for_cudagraph_capture(common_attn_metadata)
+        self._group.prepare_capture(metadata.step)
+        return metadata
 
-    def update_draft_decode_metadata(self, metadata: MLACommonMetadata) -> None:
-        metadata.step.forget_plans()
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
+        metadata.group.forget_plans()
 
 
 class Impl(MLACommonImpl):
@@ -100,13 +127,13 @@ class Impl(MLACommonImpl):
         self,
         q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
         kv_c_and_k_pe_cache: torch.Tensor,
-        attn_metadata: MLACommonMetadata,
+        attn_metadata: Metadata,
         layer: Any,
     ) -> tuple[torch.Tensor, None]:
         q, step = torch.cat(q, dim=-1) if isinstance(q, tuple) else q, attn_metadata.step
         out = q.new_empty(*q.shape[:2], self.kv_lora_rank)
-        tokens, k_scale = step.num_tokens, layer._k_scale_float if self.is_fp8 else 1.0
-        step.attention(self).run(
+        tokens, k_scale = step.num_tokens, scales_of(layer)[0]
+        attn_metadata.group.planned(step, self).run(
             q[:tokens], kv_c_and_k_pe_cache, self.scale, out[:tokens], k_scale=k_scale
         )
         if tokens < len(out):

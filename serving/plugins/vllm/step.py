@@ -1,108 +1,96 @@
 """vLLM's description of a batch, as `PagedAttention.plan` takes it."""
 
-import functools
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
+from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
 
-from slotwise.kvcache import PagedAttention
+from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.serving import UnsupportedFeature
-
-FP8_NAMES = ("fp8", "fp8_e4m3")
-
-
-class Group:
-    """Layers with the same page table and head counts. Those of equal spec share a plan."""
-
-    def __init__(
-        self,
-        kv_cache_spec: Any,
-        layer_names: list[str],
-        vllm_config: Any,
-        device: torch.device,
-        block_table_width: int,
-    ) -> None:
-        self.max_tokens_per_row = max_decode_query_len(vllm_config)
-        self.is_speculative = vllm_config.speculative_config is not None
-        context = vllm_config.compilation_config.static_forward_context
-        specs = {context[name]: context[name].impl.spec_of(context[name]) for name in layer_names}
-        self._attentions = {
-            spec: PagedAttention(
-                spec,
-                layer.num_heads,
-                kv_cache_spec.block_size,
-                vllm_config.scheduler_config.max_num_seqs,
-                block_table_width * kv_cache_spec.block_size,
-                layer.act_dtype,
-                device,
-                kv_dtype=torch.float8_e4m3fn if layer.impl.is_fp8 else kv_cache_spec.dtype,
-            )
-            for spec, layer in {spec: layer for layer, spec in specs.items()}.items()
-        }
-        self.attention_of = {layer.impl: self._attentions[spec] for layer, spec in specs.items()}
-
-    def reserve(self, common: CommonAttentionMetadata) -> None:
-        for attention in self._attentions.values():
-            attention.reserve(common.num_reqs, common.num_actual_tokens // common.num_reqs)
 
 
 class Step:
-    """A batch's first `rows`, planned by the first layer that runs them. That puts the plan inside
-    a graph being captured, and costs nothing before a replay, when vLLM builds a step and drops it.
+    """A batch's first `rows`. Nothing is worked out until a layer asks, so a step costs nothing
+    before a replay, when vLLM builds one and drops it.
     """
 
-    def __init__(self, group: Group, common: CommonAttentionMetadata, rows: int) -> None:
-        if common.causal is not True:
-            raise UnsupportedFeature("attention that is not causal")
-        self._group, self._common, self._rows = group, common, rows
-        self._served: dict[PagedAttention, set[object]] = {}  # the layers that each plan has served
+    def __init__(self, vllm_config: Any, common: CommonAttentionMetadata, rows: int) -> None:
+        if not isinstance(common.causal, bool):
+            raise UnsupportedFeature("attention that is causal in only some of a batch's requests")
+        self.causal, self.max_query_len = common.causal, common.max_query_len
+        self.is_captured = False
+        self._config, self._common, self._rows = vllm_config, common, rows
 
-    def forget_plans(self) -> None:
-        """For when the lengths have grown in place, as between a draft's steps."""
-        self._served.clear()
-
-    def attention(self, impl: object) -> PagedAttention:
-        attention = self._group.attention_of[impl]
-        served = self._served.get(attention)
-        if served is None or impl in served:  # a second pass, as a capture is after its warm-up
-            attention.plan(**self._arguments)
-            served = self._served[attention] = set()
-        served.add(impl)
-        return attention
-
-    @functools.cached_property
+    @cached_property
     def num_tokens(self) -> int:
         """vLLM may pad a batch with tokens that belong to no row."""
-        return int(self._starts[-1])
+        if self._counts is None:
+            return self._common.num_actual_tokens
+        return int(self._counts.sum())
+
+    @cached_property
+    def on_device(self) -> dict[str, Any]:
+        """A plan that needs nothing of the host."""
+        counts = self._counts
+        if counts is not None and (counts == self._tokens_per_row(counts)).all():
+            return self._first(len(counts)) | {"tokens_per_row": int(counts[0])}
+        return self._first(self._rows) | {
+            "qo_indptr": self._common.query_start_loc[: self._rows + 1],
+            "max_query_len": self.max_query_len,
+        }
+
+    @cached_property
+    def on_host(self) -> dict[str, Any] | None:
+        """A plan from the host's lengths, if the step has prompts and the host knows them all."""
+        counts, bounds = self._counts, self._common.seq_lens_cpu_upper_bound
+        if counts is None or bounds is None or self.is_captured:
+            return None
+        rows, tokens = len(counts), self._tokens_per_row(counts)
+        is_decoding = np.logical_and.accumulate(counts == tokens)
+        if is_decoding.all() or not (is_decoding | self._has_exact_length(counts)).all():
+            return None
+        return self._first(rows) | {
+            "tokens_per_row": tokens,
+            "qo_indptr_cpu": self._common.query_start_loc_cpu[: rows + 1],
+            "lengths_cpu": bounds[:rows],
+        }
+
+    @cached_property
+    def _counts(self) -> np.ndarray | None:
+        """Each row's tokens, less the padding rows. None if the device may have other counts."""
+        starts = self._common.query_start_loc_cpu.numpy()[: self._rows + 1]
+        counts = np.trim_zeros(np.diff(starts), "b")
+        # A graph for mixed batches is captured on equal rows, and then replayed on any.
+        mode, speculation = self._config.compilation_config.cudagraph_mode, self._speculation
+        is_mixed_graph = self.is_captured and mode.mixed_mode() == CUDAGraphMode.FULL
+        # Adaptive verification deals the drafts out on the device. The host has only their sum.
+        is_adaptive = speculation is not None and speculation.enable_adaptive_verification
+        may_be_trimmed = is_adaptive and not self._are_prompts(counts).all()
+        return None if (is_mixed_graph or may_be_trimmed) and self.max_query_len > 1 else counts
 
     @property
-    def _starts(self) -> np.ndarray:
-        return self._common.query_start_loc_cpu.numpy()[: self._rows + 1]
+    def _speculation(self) -> Any:
+        return self._config.speculative_config
 
-    @functools.cached_property
-    def _arguments(self) -> dict[str, Any]:
+    def _first(self, rows: int) -> dict[str, Any]:
         common = self._common
-        counts = np.trim_zeros(np.diff(self._starts), "b")  # less padding
-        rows = len(counts)
-        tokens = int(counts[0]) if counts[0] <= self._group.max_tokens_per_row else 1
-        on_device = {
-            "page_table": common.block_table_tensor[:rows],
-            "lengths": common.seq_lens[:rows],
-            "tokens_per_row": tokens,
-        }
-        if (counts == tokens).all():
-            return on_device
-        return on_device | {
-            "qo_indptr_cpu": common.query_start_loc_cpu[: rows + 1],
-            "lengths_cpu": self._host_lengths(int((counts != tokens).argmax()), rows),
-        }
+        return {"page_table": common.block_table_tensor[:rows], "lengths": common.seq_lens[:rows]}
 
-    def _host_lengths(self, first: int, rows: int) -> torch.Tensor:
-        """Exact from row `first` on. vLLM's bounds assume that every draft was accepted."""
-        bounds, is_prefilling = self._common.seq_lens_cpu_upper_bound, self._common.is_prefilling
-        are_prompts = is_prefilling is not None and is_prefilling[first:rows].all()
-        if bounds is not None and (are_prompts or not self._group.is_speculative):
-            return bounds[:rows]
-        return self._common.seq_lens[:rows].cpu()
+    def _tokens_per_row(self, counts: np.ndarray) -> int:
+        """Of the decoding rows, which vLLM puts first."""
+        most = min(max_decode_query_len(self._config), MAX_TOKENS_PER_ROW)
+        return int(counts[0]) if counts[0] <= most else 1
+
+    def _are_prompts(self, counts: np.ndarray) -> np.ndarray:
+        return counts > max_decode_query_len(self._config)
+
+    def _has_exact_length(self, counts: np.ndarray) -> np.ndarray:
+        """vLLM's bounds assume that every draft was accepted. A draft model is told that no row
+        is prefilling, so there only its count shows that a row has no drafts.
+        """
+        is_exact = self._are_prompts(counts) | (self._speculation is None)
+        if (is_prefilling := self._common.is_prefilling) is not None:
+            is_exact |= is_prefilling.numpy()[: len(counts)]
+        return is_exact
