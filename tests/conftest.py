@@ -53,7 +53,7 @@ def pytest_configure():
 
 
 def _is_strict(item):
-    if HAS_GPU:
+    if HAS_GPU or item.get_closest_marker("cpu"):
         return False
     is_asked = item.config.getoption("strict_cuda") and "device" in item.fixturenames
     return bool(is_asked or "strict_cuda" in item.fixturenames or item.get_closest_marker("cuda"))
@@ -75,6 +75,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("cpu") and HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs `device` to be the CPU"))
         if item.get_closest_marker("slow") and not (HAS_GPU or "slow" in config.option.markexpr):
             item.add_marker(pytest.mark.skip(reason="a long run: see `make stress`"))
 

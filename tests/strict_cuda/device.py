@@ -42,11 +42,6 @@ def _does_nothing(*_: object) -> None:
     pass
 
 
-def _is_initialized() -> bool:
-    """FlashInfer's wrappers await their uploads as they die, but only if this is true."""
-    return sys._getframe(1).f_globals["__name__"].startswith("flashinfer")
-
-
 def _reset_peak(device: Any = None) -> None:
     memory.peak[cuda_index(device)] = memory.allocated[cuda_index(device)]
 
@@ -70,7 +65,6 @@ _TORCH_CUDA = {
     "graph_pool_handle": graphs.graph_pool_handle,
     "is_available": _is_available,
     "is_current_stream_capturing": lambda: streams.current_stream() in streams.captures,
-    "is_initialized": _is_initialized,
     "max_memory_allocated": lambda device=None: memory.peak[cuda_index(device)],
     "mem_get_info": lambda device=None: (_FREE_BYTES, H100.total_memory),
     "memory_allocated": lambda device=None: memory.allocated[cuda_index(device)],

@@ -121,7 +121,7 @@ class TestFlashInfer:
 
     def test_a_plan_that_dies_before_its_upload(self, strict_cuda, monkeypatch):
         monkeypatch.setattr(fa2, "_await_upload", lambda *_: None)
-        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)  # nor does FlashInfer wait
-        with strict_cuda.expecting("freed while"):
+        with strict_cuda.counting() as counts:
             self.attend("each")
             gc.collect()
+        assert counts["freed_in_flight"]

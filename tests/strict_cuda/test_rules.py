@@ -1,6 +1,7 @@
 """Each of CUDA's rules, broken and kept in a few lines."""
 
 import contextlib
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,7 +75,7 @@ def test_an_expected_fault_must_happen(strict_cuda):
 def test_tensors_say_where_they_are(x):
     with torch.cuda.device(1), torch.device("cuda"):
         linear = torch.nn.Linear(4, 4)
-    result = linear(x.to("cuda:1").float())[1:]
+    result = copy.deepcopy(linear(x.to("cuda:1").float()).detach())[1:]
     assert (x.device, result.device) == (torch.device("cuda:0"), torch.device("cuda:1"))
     assert (result.is_cuda, result.cpu().is_cuda, x.cpu().tolist()) == (True, False, [0, 1, 2, 3])
 

@@ -32,12 +32,12 @@ def start(stream: Stream, call: Call, writes: Sequence[Tensor]) -> tuple[Any, li
     capture = captures.get(stream)
     if capture:
         capture.graph.save(writes)
+    given = {tensor.untyped_storage() for tensor in tensors_in(call[1:])}
     result = call()
-    given = {id(tensor.untyped_storage()) for tensor in tensors_in(call[1:])}
     made = [
         place(tensor, stream.device.index)
         for tensor in tensors_in(result)
-        if not memory_of(tensor) and id(tensor.untyped_storage()) not in given
+        if not memory_of(tensor) and tensor.untyped_storage() not in given
     ]
     if capture:
         capture.graph.save(made, is_new=True)

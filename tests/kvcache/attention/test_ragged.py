@@ -8,7 +8,6 @@ import torch
 from ptx_emulator import launches
 from slotwise.kvcache import LayerSpec, PagedAttention
 from slotwise.kvcache.attention import csr_attention
-from tests.conftest import HAS_GPU
 from tests.kernels.planners import running_total
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph, capturing
 from tests.kvcache.own_engine import LATENT, Engine
@@ -212,7 +211,7 @@ class TestOnFlashInfer(Scenes):
         assert planning == {"launches": 1}
 
 
-@pytest.mark.skipif(HAS_GPU, reason="a GPU runs these shapes on FlashInfer")
+@pytest.mark.cpu  # a GPU runs these shapes on FlashInfer
 class TestOnTorch(Scenes):
     def assert_served(self, engine):
         assert engine.attention.backends == ["torch"]

@@ -95,7 +95,7 @@ def test_a_plan_outlives_its_upload(device, counting):
     with counting() as counts:
         del cache
         gc.collect()
-    assert counts["waits"] == 1
+    assert (counts["waits"], counts["freed_in_flight"]) == (1, 0)
 
 
 @pytest.mark.parametrize(
