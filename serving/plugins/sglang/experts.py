@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from sglang.srt.layers.moe.paged_experts import disk_tier, formats
@@ -23,7 +22,7 @@ from slotwise.rdma.transport.memory import own_pages
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins import experts
 from slotwise.serving.plugins.options import Options
-from slotwise.serving.plugins.sglang import NAME
+from slotwise.serving.plugins.sglang import compat
 
 STAGING_BYTES = 256 << 20
 
@@ -66,15 +65,11 @@ class RemoteTier:
 
     def construct(self, construct: Callable[[], torch.nn.Module]) -> torch.nn.Module:
         """Builds the model as if its checkpoint were mapped, and its disk tier were on."""
-        with mock.patch.multiple(
-            paged,
-            PagedExpertsMoEMethod=partial(_Method, self),
-            _LOAD_FORMATS=(NAME,),
-            _loads_mapped_files=lambda: True,
-            _host_rows=lambda rows, count, slots, layer_id: disk_tier.host_rows(
-                rows, count, slots, enabled=True, layer_id=layer_id
-            ),
-        ):
+
+        def host_rows(rows: RowsLike, count: int, slots: int, layer_id: int) -> int:
+            return disk_tier.host_rows(rows, count, slots, enabled=True, layer_id=layer_id)
+
+        with compat.paging_experts(partial(_Method, self), host_rows):
             model = construct()
         if not any(isinstance(module, _Method) for module in model.modules()):
             raise UnsupportedFeature("remote experts in a model with no FusedMoE layer")
@@ -173,12 +168,7 @@ class _Method(paged.PagedExpertsMoEMethod):
         step = formats.PostLoad(layer, self.base_method, self.loads, False, self.format.unpaged)
         step.finish(SimpleNamespace(host=first))
         self.loads = None
-        if self.auto_size:
-            size, device = paged._slot_table_bytes(self, slots), layer.w2_weight.device
-            slab, self._slot_pool = paged.pooled_empty(size, device)
-            self._place(layer, slots, slab, 0)
-        else:
-            self._build(layer)
+        compat.make_expert_slots(self, layer)
 
     def _require_same_rows(self, rows: RowsLike) -> None:
         scheme, fields = self._tier.store.scheme, experts.fields_of(self._tier.store)

@@ -3,16 +3,16 @@
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
 from slotwise.kvcache import LayerSpec
-from slotwise.serving.plugins.sglang import NAME
 
 
 class Kind(NamedTuple):
     spec: LayerSpec
     num_qo_heads: int
+    causal: bool
     in_window_pool: bool  # where pages behind the window are freed, and have ids of their own
 
 
@@ -52,13 +52,7 @@ def kinds_of(runner: Any, layers: list[RadixAttention]) -> dict[RadixAttention, 
             latent=runner.use_mla_backend,
         )
         in_window_pool = pools.plays(layer.layer_id, IdSpaceKind.SLIDING_WINDOW)
-        return Kind(spec, layer.tp_q_head_num, in_window_pool)
+        causal = layer.attn_type == AttentionType.DECODER
+        return Kind(spec, layer.tp_q_head_num, causal, in_window_pool)
 
     return {layer: kind(layer) for layer in layers}
-
-
-def fold_latent_queries() -> None:
-    """Has latent layers attend to the compressed pool always, in prompts too."""
-    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
-
-    handlers.AttentionBackendRegistry.register(NAME, lambda *_: handlers.AttnForwardMethod.MLA)

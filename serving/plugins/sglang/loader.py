@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins.options import Options
+from slotwise.serving.plugins.sglang import compat
 from slotwise.serving.plugins.versions import warn_if_untested
 from slotwise.serving.plugins.weights import Target, load_weights
 
@@ -31,6 +32,7 @@ class Loader(DefaultModelLoader):
         options = Options.parse(self.load_config.model_loader_extra_config)
         if options.experts is None or model_config.is_draft_model:
             return construct()
+        compat.require_paged_experts()
         from slotwise.serving.plugins.sglang.experts import RemoteTier
 
         self._tier = RemoteTier(options)

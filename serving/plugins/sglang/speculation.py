@@ -1,39 +1,56 @@
 """Drafts in SGLang, which has no registry for them: two hooks, set only once we are chosen."""
 
-import functools
-import pkgutil
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
+import torch
 
-from slotwise.serving.plugins.sglang import NAME
+from slotwise.serving.plugins.sglang import NAME, compat, steps
 from slotwise.serving.plugins.sglang.attention import Backend
 
 
 def hook_drafts(runner: Any) -> None:
-    if runner.spec_algorithm.is_ngram():
-        _wrap("ngram_worker.NGRAMWorker", "_prepare_draft_tokens", _as_chains)
-    elif runner.spec_algorithm.is_some():
-        _wrap("draft_utils.DraftBackendFactory", "_create_backend", _offer)
+    """DFlash and DSpark need neither: their drafter verifies a block on an ordinary backend."""
+    algorithm = runner.spec_algorithm
+    if algorithm.is_ngram():
+        compat.PREPARE_NGRAMS.wrap(_as_chains)
+    elif algorithm.is_some() and not algorithm.is_dflash_family():
+        compat.PASS_AS_FLASHINFER.checked()(DraftExtend)
+        compat.CREATE_DRAFT_BACKEND.wrap(_offer)
 
 
-@functools.cache
-def _wrap(class_name: str, method: str, around: Callable[..., Any]) -> None:
-    """Not through SGLang's `HookRegistry`, which logs a failure and serves on without the hook."""
-    owner = pkgutil.resolve_name(f"sglang.srt.speculative.{class_name}")
-    original = getattr(owner, method)
-    setattr(owner, method, lambda *args, **kwargs: around(original, *args, **kwargs))
+class DraftStep(Backend):
+    """One decode step of a chain of drafts, counted from 1.
+
+    SGLang asks for all their plans before the first runs. Each waits for its step's first layer,
+    so that they can take turns with the same buffers.
+    """
+
+    def __init__(self, runner: Any, step: int) -> None:
+        super().__init__(runner)
+        self._step, self._unplanned = step, None
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        self._unplanned = copy.copy(forward_batch)  # SGLang will rebind its tensors
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._plan_once()
+        return super().forward(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _plan_once(self) -> None:
+        batch, self._unplanned = self._unplanned, None
+        if batch is not None:
+            self._plan(batch, steps.uniform(batch, self._step))
 
 
 class DraftSteps:
-    """A backend for each decode step of a chain of drafts. All are planned before the first."""
-
     needs_cpu_seq_lens = False
 
     def __init__(self, runner: Any, num_steps: int) -> None:
-        self.attn_backends = [Backend(runner, step) for step in range(1, num_steps)]
+        self.attn_backends = [DraftStep(runner, step) for step in range(1, num_steps)]
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """Each size is reserved as it is captured."""
@@ -51,7 +68,6 @@ class DraftSteps:
             backend.init_forward_metadata_in_graph(forward_batch)
 
 
-@FlashInferAttnBackend.register  # SGLang captures this pass only for its own backends
 class DraftExtend(Backend):
     """The draft model's pass over the tokens that were just verified."""
 
@@ -65,10 +81,10 @@ def _offer(
     stamps_children: bool = False,
 ) -> Any:
     """Adds us to the closed list of a draft model's backends, as it is consulted."""
-    runner, steps = factory.draft_model_runner, factory.speculative_num_steps
+    runner, num_steps = factory.draft_model_runner, factory.speculative_num_steps
 
     def ours() -> tuple[str, Any]:
-        return NAME, DraftSteps(runner, steps) if stamps_children else DraftExtend(runner)
+        return NAME, DraftSteps(runner, num_steps) if stamps_children else DraftExtend(runner)
 
     return create(factory, name, choices | {NAME: ours}, error, stamps_children)
 

@@ -7,11 +7,14 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import resolve_window_kv_pool
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_schedule, get_spec
+from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
+from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.serving import UnsupportedFeature
+from slotwise.serving.plugins.sglang import compat
 from slotwise.serving.plugins.sglang.layers import sinks_of
 
-_CHAIN_ALGORITHMS = ("NONE", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM")
+_CHAIN_ALGORITHMS = ("NONE", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM", "DFLASH", "DSPARK")
 
 Need = tuple[object, str, str]  # whether it is asked for, its name, and what to do instead
 
@@ -21,6 +24,10 @@ def require_supported(runner: Any, layers: list[RadixAttention]) -> None:
         for needed, feature, advice in needs:
             if needed:
                 raise UnsupportedFeature(feature, advice)
+    if runner.spec_algorithm.supports_ragged_verify() and ragged_verify_compact_enabled():
+        compat.STAGE_RAGGED_LAYOUT.checked()
+    if get_exec().graph.cuda_graph_config.prefill.backend == "full":
+        compat.require_static_prefill_inputs()
 
 
 def _of_server(runner: Any) -> Iterator[Need]:
@@ -29,6 +36,8 @@ def _of_server(runner: Any) -> Iterator[Need]:
     breadth = "ngram-max-bfs-breadth" if algorithm == "NGRAM" else "eagle-topk"
     is_tree = algorithm != "NONE" and spec.speculative_eagle_topk != 1
     yield is_tree, "trees of drafts", f"pass --speculative-{breadth} 1"
+    is_long = (spec.speculative_num_draft_tokens or 0) > MAX_TOKENS_PER_ROW
+    yield is_long, f"--speculative-num-draft-tokens above {MAX_TOKENS_PER_ROW}", ""
     flags = {
         "--enable-multi-layer-eagle": spec.enable_multi_layer_eagle,
         "--enable-two-batch-overlap": execution.overlap.enable_two_batch_overlap,
@@ -40,8 +49,6 @@ def _of_server(runner: Any) -> Iterator[Need]:
         "--prefill-only-disable-kv-cache": get_schedule().prefill_only_disable_kv_cache,
     }
     yield from ((given, flag, "") for flag, given in flags.items())
-    whole_prefill = execution.graph.cuda_graph_config.prefill.backend == "full"
-    yield whole_prefill, "prefill in one CUDA graph", "choose the breakable prefill backend"
 
 
 def _of_model(runner: Any, layers: list[RadixAttention]) -> Iterator[Need]:
@@ -53,9 +60,12 @@ def _of_model(runner: Any, layers: list[RadixAttention]) -> Iterator[Need]:
     yield sinks and runner.use_mla_backend, "sinks in latent attention", ""
     two_way = hasattr(runner.model, "prepare_attn_masks") and runner.model_config.is_multimodal
     yield two_way, "two-way attention among image tokens", "pass --language-model-only"
+    # An encoder needs its whole input in one step, and a drafter's block always is one.
+    drafts_blocks = runner.is_draft_worker and runner.spec_algorithm.is_dflash_family()
+    served = AttentionType.DECODER, *[AttentionType.ENCODER_ONLY] * drafts_blocks
     for layer in layers:
         yield layer.is_cross_attention, "cross-attention", ""
-        yield layer.attn_type != AttentionType.DECODER, "attention that is not causal", ""
+        yield layer.attn_type not in served, "attention that is not causal, outside a drafter", ""
         yield layer.window_anchor_at_start, "a window anchored at the start", ""
         yield layer.xai_temperature_len > 0, "an attention temperature by position", ""
         yield layer.pos_encoding_mode != "NONE", f"{layer.pos_encoding_mode} inside attention", ""

@@ -31,7 +31,6 @@ def test_a_plain_model_is_taken_and_needs_no_host_lengths(runner):
     ("attribute", "value", "name"),
     [
         ("is_cross_attention", True, "cross-attention"),
-        ("attn_type", "encoder_only", "not causal"),
         ("window_anchor_at_start", True, "anchored"),
         ("xai_temperature_len", 1024, "temperature"),
         ("pos_encoding_mode", "ALIBI", "ALIBI"),
@@ -47,13 +46,36 @@ def test_a_layer_that_we_cannot_serve_is_refused(runner, attribute, value, name)
     ("attribute", "value", "name"),
     [
         ("kv_cache_dtype", torch.float8_e5m2, "--kv-cache-dtype"),
-        ("spec_algorithm", SimpleNamespace(name="DFLASH"), "--speculative-algorithm DFLASH"),
+        ("spec_algorithm", SimpleNamespace(name="UNO"), "--speculative-algorithm UNO"),
         ("spec_algorithm", SimpleNamespace(name="EAGLE"), "--speculative-eagle-topk 1"),
     ],
 )
 def test_a_server_that_we_cannot_serve_is_refused(runner, attribute, value, name):
     setattr(runner, attribute, value)
     with pytest.raises(UnsupportedFeature, match=name):
+        create_backend(runner)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "is_draft", "kind"),
+    [
+        ("NONE", False, "ENCODER_ONLY"),
+        ("DFLASH", False, "ENCODER_ONLY"),
+        ("EAGLE", True, "ENCODER_ONLY"),
+        ("DFLASH", True, "DECODER_BIDIRECTIONAL"),
+    ],
+)
+def test_only_a_block_drafter_may_be_an_encoder(engine, runner, algorithm, is_draft, kind):
+    runner.spec_algorithm, runner.is_draft_worker = engine.SpeculativeAlgorithm[algorithm], is_draft
+    runner.model[0].attn_type = engine.AttentionType[kind]
+    chain = engine.get_spec().override(speculative_eagle_topk=1)
+    with chain, pytest.raises(UnsupportedFeature, match="not causal"):
+        create_backend(runner)
+
+
+def test_too_many_drafts_are_refused(engine, runner):
+    many = engine.get_spec().override(speculative_num_draft_tokens=65)
+    with many, pytest.raises(UnsupportedFeature, match="num-draft-tokens above 64"):
         create_backend(runner)
 
 
