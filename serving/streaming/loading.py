@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -60,6 +60,21 @@ def load_model(
     if weights is not None:
         Address.parse_all(weights, WEIGHT_PORT, "weights")
     name, dtype, device = os.path.expanduser(name), _dtype(dtype), _device(device)
+    # transformers asks the current card what it can run, and puts MXFP4 experts there for good.
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        return _load(name, experts, expert_cache, weights, dtype, device, revision, connection)
+
+
+def _load(
+    name: str,
+    experts: Addresses | os.PathLike[str] | None,
+    expert_cache: int | str,
+    weights: Addresses | None,
+    dtype: torch.dtype | str,
+    device: torch.device,
+    revision: str | None,
+    connection: Connection,
+) -> PreTrainedModel:
     if experts is None and weights is None:
         model = _local_model(name, revision, dtype, device)
         attach(model.to(device))
@@ -138,22 +153,42 @@ def _shipped(folder: Path) -> Shipped:
 def _ours_to_expand(folder: Path, device: torch.device) -> Shipped | None:
     """For a model that is held whole. None leaves it to one of transformers' quantisers."""
     method = (ModelConfig(folder).quantization or {}).get("quant_method", "")
-    if device.type != "cpu" and method in ("fp8", "mxfp4"):  # there they stay small
-        return None
     try:
-        return _shipped(folder)
+        shipped = _shipped(folder)
     except UnsupportedFeature as refusal:
         # Given a method that it does not know, transformers would load the codes as weights.
         if method not in AUTO_QUANTIZATION_CONFIG_MAPPING and "bitsandbytes" not in str(refusal):
             raise
         return None
+    if device.type != "cpu" and method in ("fp8", "mxfp4") and _has_hub_kernel(method):
+        return None
+    return shipped
+
+
+def _has_hub_kernel(method: str) -> bool:
+    """transformers needs one to keep weights small, and for FP8 looks only in a forward pass."""
+    from transformers.integrations import finegrained_fp8, hub_kernels
+
+    try:
+        if method == "fp8":
+            finegrained_fp8.load_finegrained_fp8_kernel()
+        else:
+            hub_kernels.get_kernel("kernels-community/gpt-oss-triton-kernels", version=1)
+    except Exception as fault:  # of the `kernels` package, the network, or the hub's own code
+        warnings.warn(
+            f"the {method} weights are expanded to their full size, since transformers could not "
+            f"get its kernel from the hub: {fault}",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def _attach_if_possible(model: Any) -> None:
     try:
         attach(model)
     except UnsupportedFeature as refusal:
-        warnings.warn(f"{refusal}. The model runs on transformers' own cache", stacklevel=3)
+        warnings.warn(f"{refusal}. The model runs on transformers' own cache", stacklevel=4)
 
 
 def _dtype(dtype: torch.dtype | str) -> torch.dtype | str:
