@@ -127,11 +127,16 @@ class CudaArena:
 
     def reset(self) -> None:
         self.region.drain()
-        torch.cuda.synchronize(self.records.device)  # a copy or a use may have left no event
+        # Waiting for the whole device would spoil a capture on another thread.
+        if self._unrecorded is not None:
+            self._unrecorded.record_event().synchronize()
+        for event in set(self._last_access.values()):
+            event.synchronize()
         self._vacate()
 
     def _vacate(self) -> None:
         self._last_access: dict[int, torch.cuda.Event] = {}
+        self._unrecorded: torch.cuda.Stream | None = None  # it may have work that left no event
         self._place_of: dict[int, int] = {}
         self._vacant: deque[tuple[int, torch.cuda.Event | None]] = deque(
             (place, None) for place in range(len(self._staging))
@@ -141,5 +146,7 @@ class CudaArena:
     def _in_turn(self, slots: Collection[int], stream: torch.cuda.Stream) -> Iterator[None]:
         for event in {self._last_access[slot] for slot in slots if slot in self._last_access}:
             stream.wait_event(event)
+        self._unrecorded = stream
         yield
         self._last_access |= dict.fromkeys(slots, stream.record_event())
+        self._unrecorded = None
