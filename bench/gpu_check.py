@@ -263,7 +263,8 @@ def check(paths, part, options):
     results = WORK / "rehearsal" if options.rehearse else ROOT / "bench" / "results"
     seconds = options.seconds or (REHEARSAL_SECONDS if options.rehearse else SECONDS)
     run = Run(seconds, results, options.rehearse, f"gpu-check{part}")
-    install_wheels(run)
+    if Path(sys.prefix) != ROOT / ".venv":  # the wheels may be for another host's Python
+        install_wheels(run)
     install_slotwise(run)
     machine = describe_machine(run)
     if not machine["hardware"] and not options.rehearse:
