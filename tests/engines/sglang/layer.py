@@ -282,4 +282,5 @@ def _enable_flashinfer():
 
     wrappers = {name: value for name, value in vars(flashinfer).items() if "Wrapper" in name}
     vars(flashinfer_backend).update(wrappers, fast_decode_plan=flashinfer.fast_decode_plan)
+    flashinfer_backend._safe_merge_state = flashinfer.merge_state
     envs.SGLANG_OPT_FLASHINFER_VERIFY_HOST_PLAN.set(True)
