@@ -12,13 +12,17 @@ ON_FLOORS := tests/kernels/test_compile.py tests/kernels/test_moe_compiles.py te
 	tests/kvcache/attention/flashinfer tests/kvcache/test_graph.py tests/serving/models \
 	tests/serving/drop_in/test_attach.py tests/serving/engine/test_engine.py \
 	tests/serving/streaming/test_experts.py
+STRICT_ON_FLOORS := tests/strict_cuda tests/kvcache/test_capture.py tests/kvcache/test_graph.py \
+	tests/kvcache/attention/flashinfer/test_traffic.py tests/serving/engine/test_graph.py \
+	tests/serving/streaming/test_second_card.py tests/rdma/expert_cache
 # Without a GPU, this release of torch is the small install.
 TORCH := $(if $(wildcard /dev/nvidiactl),torch,torch==2.13.0)
 ENGINES := sglang vllm
 # An engine starts many processes, and each would otherwise compile all that it imports.
 IN_ENGINE = $(TEST) PYTHONDONTWRITEBYTECODE= .venv-$*/bin/python -m pytest -q
 
-.PHONY: run run-moe run-emulated test test-emulated test-servers test-floors test-engines test-engines-ci
+.PHONY: run run-moe run-emulated test test-emulated test-strict test-servers test-floors
+.PHONY: test-engines test-engines-ci
 .PHONY: lint typecheck stress sweep counts bench figures gpu-check gpu-wheels
 
 run: .venv/installed
@@ -47,9 +51,15 @@ test-servers: .venv/installed
 test-emulated: .venv/installed
 	$(TEST) $(BIN)/python $(PYTEST) --emulated $(EMULATED) $(ARGS)
 
-# Only what meets the parts of Triton, FlashInfer and transformers that change between releases.
+# The lists keep to three of FlashInfer's modules, since each takes a minute or two to build.
+test-strict: .venv/installed
+	$(TEST) $(BIN)/python $(PYTEST) --strict-cuda=cuda @tests/strict_cuda/on_cuda.txt
+	$(TEST) $(BIN)/python $(PYTEST) --strict-cuda=cuda:1 @tests/strict_cuda/on_cuda_1.txt
+
+# Only what meets the parts of torch, Triton, FlashInfer and transformers that change.
 test-floors: .venv-floors/installed
 	$(TEST) $(FLOORS)/python $(PYTEST) $(ON_FLOORS)
+	$(TEST) $(FLOORS)/python $(PYTEST) --strict-cuda=cuda:1 $(STRICT_ON_FLOORS)
 
 test-engines: $(ENGINES:%=test-engine-%)
 
@@ -57,7 +67,8 @@ test-engines-ci: $(ENGINES:%=ci-engine-%)
 
 test-engine-%: .venv-%/installed
 	$(IN_ENGINE) tests/engines/$* tests/engines/test_entry_points.py
-	$(IN_ENGINE) --emulated tests/engines/test_replayed_step.py tests/engines/test_host_traffic.py
+	$(IN_ENGINE) --emulated tests/engines/test_replayed_step.py tests/engines/test_host_traffic.py \
+		$(wildcard tests/engines/$*/test_replays.py)
 
 ci-engine-%: .venv-%/installed
 	$(IN_ENGINE) tests/engines/test_entry_points.py
@@ -109,11 +120,10 @@ gpu-wheels:
 	$(BIN)/python tests/link_pyverbs.py
 	touch $@
 
-# The oldest releases that slotwise supports, which GPU hosts often have. That FlashInfer comes
-# without its dependencies: beside a CPU-only torch, one of them makes its import fail.
+# The oldest releases that slotwise supports, which GPU hosts often have. That torch is a CUDA build
+# of 5 GB, which also runs on a CPU. FlashInfer gets only the dependencies that its attention needs.
 .venv-floors/installed: pyproject.toml tests/floors.txt
 	$(PYTHON) -m venv .venv-floors
-	$(FLOORS)/pip install -q $(TORCH)
 	$(FLOORS)/pip install -q -r tests/floors.txt
 	$(FLOORS)/pip install -q --no-deps flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16 -e .
 	touch $@

@@ -174,6 +174,7 @@ def test_an_attached_model(device):
     assert "torch" not in backends
 
 
+@pytest.mark.cuda
 def test_the_example_engine_replays_one_capture_and_differs_in_one_import(device, tmp_path):
     def capture(step):
         return capture_own_graph(device, step)[0]

@@ -23,8 +23,9 @@ _PROPERTIES = {
     "is_cpu": lambda index: False,
 }
 _NO_WORK = {
-    "__len__", "__set__", "_parse_to", "data_ptr", "detach_", "dim", "numel", "requires_grad_",
-    "size", "squeeze_", "stride", "t_", "transpose_", "unsqueeze_", "untyped_storage",
+    "__hash__", "__len__", "__set__", "_parse_to", "data_ptr", "detach_", "dim", "element_size",
+    "is_contiguous", "numel", "requires_grad_", "size", "squeeze_", "storage_offset", "stride",
+    "t_", "transpose_", "unsqueeze_", "untyped_storage",
 }  # fmt: skip
 _IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__")
 _TAKES_ONLY_A_SHAPE = re.compile(r"new_\w+|\w+_like")
@@ -68,9 +69,8 @@ def _run(name: str, call: Call) -> Any:
     index = next((each for each in map(device_index, inputs) if each is not None), None)
     if kwargs.get("device") is not None and (index := index_of(kwargs["device"])) is not None:
         kwargs["device"] = "cpu"
-    if (generator := kwargs.get("generator")) and (generator.device.type == "cpu") != (
-        index is None
-    ):
+    generator = kwargs.get("generator")
+    if generator and (generator.device.type == "cpu") != (index is None):
         raise report.fault(f"{name} got a generator of {generator.device} for another device")
     if index is None:
         return _run_on_host(name, call, reads, writes)
@@ -126,9 +126,8 @@ def _index(name: str, call: Call, index: int, reads: list[Tensor], writes: list[
     arrays = syncs.index_arrays(where)
     if device_index(target) is None:
         # The host's tensor takes a device's numbers and slices, and no array of indices.
-        if any(
-            device_index(tensor) is not None for tensor in tensors_in([arrays, arrays and value])
-        ):
+        operands = tensors_in([arrays, value]) if arrays else []
+        if any(device_index(tensor) is not None for tensor in operands):
             check_devices(name, index, [target])
         report.count("read_backs")
         access(name, current_stream(index), reads, [])

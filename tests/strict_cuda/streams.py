@@ -129,11 +129,8 @@ class Event:
         stream = stream or current_stream()
         if self.device not in (None, stream.device):
             raise report.fault(f"an event of {self.device} is recorded on {stream.device}")
-        self.clock, self.capture, self.device = (
-            dict(stream.clock),
-            captures.get(stream),
-            stream.device,
-        )
+        self.clock, self.device = dict(stream.clock), stream.device
+        self.capture = captures.get(stream)
 
     def wait(self, stream: Stream | None = None) -> None:
         (stream or current_stream()).wait_event(self)

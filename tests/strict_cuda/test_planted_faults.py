@@ -101,7 +101,7 @@ class TestFlashInfer:
         kv_cache = flashinfer_cache(SECOND, decode)
         layers = Layers(kv_cache)
         load(kv_cache, {1: 5})
-        for count in 2, 3:
+        for count in 2, 3, 4:  # newer releases take turns with two pinned buffers
             layers(kv_cache.step({1: count}))
 
     def test_a_workspace_on_the_current_device(self, strict_cuda, monkeypatch):
@@ -115,9 +115,10 @@ class TestFlashInfer:
     def test_a_plan_that_does_not_wait_for_the_last_upload(self, strict_cuda, monkeypatch):
         self.attend("each")
         gc.collect()
-        with monkeypatch.context() as patch, strict_cuda.expecting("pinned memory"):
+        with monkeypatch.context() as patch, strict_cuda.expecting("was rewritten"):
             patch.setattr(torch.cuda.Event, "synchronize", lambda event: None)
             self.attend("each")
+            torch.cuda.synchronize(SECOND)
 
     def test_a_plan_that_dies_before_its_upload(self, strict_cuda, monkeypatch):
         monkeypatch.setattr(fa2, "_await_upload", lambda *_: None)

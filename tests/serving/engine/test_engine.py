@@ -25,7 +25,8 @@ PROMPTS = random_prompts(11, 1, 4, 23, 8)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gets_its_stock_tokens(family, device):
     model = tiny_model(family, device)
-    engine = Engine(model, num_pages=14, page_size=4, prefill_tokens=7, max_batch=4, burst=3)
+    pages = 14 if device == "cpu" else 16  # with graphs, rows also decode between a prompt's chunks
+    engine = Engine(model, num_pages=pages, page_size=4, prefill_tokens=7, max_batch=4, burst=3)
     assert engine.generate(PROMPTS, 16) == [alone(model, prompt, 16) for prompt in PROMPTS]
     # Where every layer has a window, the pages that they give back make the pool large enough.
     assert bool(engine.stats.preemptions) != all(layer.window for layer in engine.cache.layers)
