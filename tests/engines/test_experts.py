@@ -77,7 +77,7 @@ def test_another_models_store_is_refused(loaded, tmp_path):
 def test_an_engine_waits_out_an_outage_by_default(tmp_path, caplog):
     pack(checkpoint(tmp_path / "model"), store := tmp_path / "store")
     with ExpertServer(store) as server:
-        client = experts.connect(Options.parse({"experts": server.address, "timeout": 0.5}))
+        client = experts.connect(Options.parse({"experts": server.address, "timeout": 1}))
     with client:
         region = client.register(bytearray(client.record_stride))
         transfer = client.read([(1, 3)], region)

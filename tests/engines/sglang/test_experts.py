@@ -1,6 +1,10 @@
-"""FP8 records in SGLang's host rows, which no CPU can compute on, and what the tier refuses."""
+"""FP8 records in SGLang's host rows, which no CPU can compute on; refusals; an outage."""
 
+import os
+import signal
+import time
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -11,8 +15,12 @@ from safetensors.torch import save_file
 from slotwise.rdma import ExpertServer, pack
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins.options import Options
+from tests.engines import outage
+from tests.engines.sglang.test_server import FEW_HOST_ROWS, PAGED_EXPERTS, generate, serve
 from tests.rdma.samples import floats_model
 from tests.serving import shipped
+
+__all__ = ["serve"]
 
 EXPERTS, BLOCK = 6, (128, 128)
 SHAPES = {"gate": (256, 384), "up": (256, 384), "down": (384, 256)}
@@ -91,3 +99,24 @@ def test_fp8_rows_hold_the_checkpoints_bytes(plugin, connect, tmp_path, monkeypa
 def test_a_refusal_says_what_to_do(connect, tmp_path, settings, advice):
     with pytest.raises(UnsupportedFeature, match=advice):
         connect(floats_model(tmp_path / "model", inter=32, hidden=64), **settings)
+
+
+def test_the_right_tokens_through_an_outage_and_ctrl_c_in_one(serve, tiny, tmp_path):
+    whole = tiny("gpt_oss")
+    pack(whole.checkpoint, tmp_path / "store")
+    with (
+        outage.on_two_shards(whole, tmp_path / "store") as (model, shard),
+        serve(model, "--page-size=4", *PAGED_EXPERTS, FEW_HOST_ROWS) as server,
+    ):
+        request = partial(generate, server, model.prompts)
+        reply = outage.wait_in_an_outage(server, shard, request, until=outage.GOES_ON)
+        shard.start()
+        assert reply.result()[0] == model.expected
+        assert outage.ENDED in server._log.read_text()
+
+        outage.wait_in_an_outage(server, shard, request, until=outage.BEGAN)
+        os.killpg(server._process.pid, signal.SIGINT)
+        while server._process.poll() is None and "to force quit" not in server._log.read_text():
+            time.sleep(0.2)
+        server._process.send_signal(signal.SIGINT)  # the first lets open requests finish
+        server._process.wait(timeout=60)

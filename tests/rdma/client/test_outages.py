@@ -12,7 +12,7 @@ from slotwise.rdma import ExpertCache, PeerError
 from tests.rdma import hosts, samples
 from tests.rdma.conftest import Peers
 
-WAITING = {"timeout": 0.5, "outage_timeout": math.inf}
+WAITING = {"timeout": 1, "outage_timeout": math.inf}
 BEGAN, GOES_ON, ENDED = "has been unavailable", "is still unavailable", "is back after"
 pytestmark = pytest.mark.timeout(60)
 
@@ -111,11 +111,11 @@ def test_another_store_is_never_read(threads, peers, store, records, logged, tmp
 
 def test_the_wait_ends_at_its_limit(peers, store, caplog):
     server = peers.expert_server(store)
-    client = peers.experts(server, timeout=0.5, outage_timeout=1.5)
+    client = peers.experts(server, timeout=1, outage_timeout=2.5)
     server.close()
-    with pytest.raises(PeerError, match=r"no read landed in 1\.5 s .*refused"):
+    with pytest.raises(PeerError, match=r"no read landed in 2\.5 s .*refused"):
         client.fetch(0, 0)
-    assert "for up to 1.5 s" in caplog.text
+    assert "for up to 2.5 s" in caplog.text
 
 
 def test_closing_ends_the_wait(threads, peers, store, logged):
@@ -129,16 +129,15 @@ def test_closing_ends_the_wait(threads, peers, store, logged):
         waiting.result()
 
 
-@pytest.mark.parametrize("after", [0.1, 1.0], ids=["in flight", "unsent"])
+@pytest.mark.parametrize("after", [0.2, 1.5], ids=["in flight", "unsent"])
 def test_ctrl_c_ends_the_wait(tcp, store, after):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts(paused, **WAITING)
         paused.process.send_signal(signal.SIGSTOP)
-        threading.Timer(after, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
         # A script's background job ignores SIGINT.
-        tcp.callback(
-            signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
-        )
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        tcp.callback(signal.signal, signal.SIGINT, before)
+        threading.Timer(after, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             client.fetch(0, 0)
 
