@@ -12,6 +12,7 @@ import torch
 from slotwise.kvcache.capture import CudaRecorder
 from slotwise.serving import Engine
 from tests.serving.architectures import build
+from tests.serving.models.test_features import ON_THE_FLOOR
 from tests.serving.tiny import alone, random_prompts
 
 pytestmark = pytest.mark.usefixtures("strict_cuda")
@@ -65,7 +66,7 @@ def test_a_wait_is_found_before_it_can_spoil_a_capture(strict_cuda, device, wait
     assert (strict_cuda.spoilt_captures, torch.cuda.get_sync_debug_mode()) == ([], 0)
 
 
-@pytest.mark.parametrize("name", ["phimoe", "dbrx", "xmod"])
+@pytest.mark.parametrize("name", ["phimoe", "aria_text" if ON_THE_FLOOR else "dbrx", "xmod"])
 def test_a_model_that_waits_decodes_eagerly_and_spoils_nothing(strict_cuda, device, name):
     model, (prompt,) = build(name).to(device), random_prompts(5)
     engine = Engine(model, num_pages=4, max_batch=1, max_seq_len=32)

@@ -175,7 +175,7 @@ class TestOnFlashInfer(Scenes):
         engine.check(capture_own_graph(device, step)[1], inputs, 1)
 
 
-@pytest.mark.skipif(HAS_GPU, reason="a GPU runs these shapes on FlashInfer")
+@pytest.mark.cpu  # A GPU runs these shapes on FlashInfer.
 class TestOnTorch(Scenes):
     def names(self, *_):
         return ["torch"]
