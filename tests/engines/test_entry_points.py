@@ -7,7 +7,7 @@ from tests.engines.installed import ENGINE
 
 GROUPS = {"sglang": "sglang.srt.plugins", "vllm": "vllm.general_plugins"}
 REGISTRIES = {
-    "sglang": "sglang.srt.server_args, sglang.srt.plugins, "
+    "sglang": "sglang.srt.server_args, sglang.srt.plugins, sglang.srt.configs.load_config, "
     "sglang.srt.arg_groups.resolution_hooks, sglang.srt.layers.attention.attention_registry",
     "vllm": "vllm.model_executor.model_loader, vllm.v1.attention.backends.registry",
 }
