@@ -15,6 +15,8 @@ import torch
 # spoil a capture in another thread.
 _ONE_AT_A_TIME = threading.RLock()
 _OWNERS: MutableMapping[torch.cuda.Stream, "CudaRecorder"] = weakref.WeakValueDictionary()
+# The pinned allocator of torch 2.11 points to such a graph for good, and nothing can detach it.
+_SPOILT: list[torch.cuda.CUDAGraph] = []
 _STREAMS_OF_A_PRIORITY = 32  # torch hands these out in turn, and makes no more.
 _SYNC_WARNING = "called a synchronizing CUDA operation"
 
@@ -83,6 +85,7 @@ class CudaRecorder:
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._memory)
             torch._C._cuda_releasePool(torch.cuda.current_device(), self._memory)
+            _SPOILT.append(graph)
         self._memory = torch.cuda.graph_pool_handle()  # A pool that was released is refused.
         # The random generator refuses all eager work until some capture has ended well.
         self._graphs.append(sound := torch.cuda.CUDAGraph())

@@ -84,15 +84,16 @@ def paged_attention(
         raise KvCacheError(
             "paged_attention checks its batch on the host, so a graph cannot hold it"
         )
-    batch = _batch(metadata, qo_indptr)
+    stream = torch.cuda.current_stream(k_pages.device) if k_pages.is_cuda else None
+    attention = _attention(k_pages.device, stream, threading.get_ident())
+    batch = _batch(metadata, qo_indptr, attention)
     tokens = batch.num_tokens
     given = tokens if qo_indptr is None else max(tokens, len(q))
     check_queries(q, given, k_pages, _compute_dtypes(k_pages))
     spec = LayerSpec(k_pages.shape[2], k_pages.shape[3], window, soft_cap)
     layer = Layer(spec, q.shape[1], metadata.page_size, q.dtype, k_pages.dtype, layout)
     scales = Scales.checked(layer, scale, k_scale, v_scale)
-    stream = torch.cuda.current_stream(q.device) if q.is_cuda else None
-    out = _attention(q.device, stream, threading.get_ident()).run(
+    out = attention.run(
         batch, layer, q[:tokens], pools, scales
     )
     return out if tokens == len(q) else torch.cat([out, torch.zeros_like(q[tokens:])])
@@ -104,7 +105,10 @@ def _attention(device: torch.device, stream: object, thread: int) -> CsrAttentio
     return CsrAttention(device, "auto", choose("auto", device))
 
 
-def _batch(metadata: FlashInferKvMetadata, qo_indptr: torch.Tensor | None) -> Batch:
+def _batch(
+    metadata: FlashInferKvMetadata, qo_indptr: torch.Tensor | None, attention: CsrAttention
+) -> Batch:
+    """It is kept with the metadata for this `attention` alone, since it holds that one's plans."""
     rows = len(metadata.paged_kv_last_page_len)
     if qo_indptr is None:
         starts = np.arange(rows + 1)
@@ -112,8 +116,9 @@ def _batch(metadata: FlashInferKvMetadata, qo_indptr: torch.Tensor | None) -> Ba
         check_tensor("qo_indptr", qo_indptr, (rows + 1,), INDEX_DTYPES, None)
         (starts,) = read_back(qo_indptr)
     notes = notes_on(metadata)
-    if "batch" in notes and np.array_equal(notes["batch"].qo_indptr_cpu, starts):
-        return notes["batch"]
+    batches = notes.setdefault("batches", {})
+    if attention in batches and np.array_equal(batches[attention].qo_indptr_cpu, starts):
+        return batches[attention]
 
     if "lengths_cpu" in notes:
         (lengths,) = read_back(notes["lengths_cpu"])
@@ -125,8 +130,8 @@ def _batch(metadata: FlashInferKvMetadata, qo_indptr: torch.Tensor | None) -> Ba
     # A twin of the metadata, or the two would keep each other's memory alive.
     twin = FlashInferKvMetadata(*metadata.arrays, metadata.page_size)
     on_device = upload(starts, twin.paged_kv_indptr.device)
-    notes["batch"] = Batch(twin, on_device, starts, lengths, is_prefill=True)
-    return notes["batch"]
+    batches[attention] = Batch(twin, on_device, starts, lengths, is_prefill=True)
+    return batches[attention]
 
 
 def _checked(pages: Pages, metadata: FlashInferKvMetadata, layout: str) -> Pools:

@@ -156,7 +156,8 @@ class PagedAttention:
 
         Row i's page j is `page_table[row_ids[i], j * divisor] // divisor`, and `length_offset` is
         added to each length but padding's. With an `index_mapping`, each entry of the table is
-        looked up there before it is divided. Only the entries of live pages are read.
+        looked up there before it is divided. Only the entries of live pages are read, and it must
+        have them all.
         """
         self._planned = None  # a plan that fails must not leave the last one in force
         tokens_per_row = _checked_tokens(tokens_per_row)

@@ -72,6 +72,8 @@ def test_attention_on_two_streams_shares_no_memory(flashinfer, device):
     shape = {"num_qo_heads": 4, "num_kv_heads": 2, "head_dim": 64, "device": device}
     batches = [random_batch([1, 2], [600, n], **shape) for n in (9, 300)]
     expected = [reference_attention(*batch) for batch in batches]
+    for batch in batches:
+        paged_attention(*batch)  # Its metadata now holds a plan of a third stream.
     streams, outs = [torch.cuda.Stream(device) for _ in batches], []
     for stream in streams:
         stream.wait_stream(torch.cuda.current_stream(device))
