@@ -101,6 +101,7 @@ def strict_device(flashinfer: bool = False) -> Iterator[Report]:
     With `flashinfer`, it belongs inside the emulator's `emulated_kernels`.
     """
     report.clear()
+    memory.reset_statistics()
     with (
         mock.patch.multiple(torch.cuda, **_TORCH_CUDA),
         mock.patch.multiple(torch._C, create=True, **_TORCH_C),

@@ -25,11 +25,18 @@ class Memory:
         # For each stream, when it last read or wrote each range of bytes.
         self.accesses: dict[Stream, dict[tuple[int, int, bool], int]] = {}
         self.uploads: list[Upload] = []
+        self._allocated = allocated
         allocated[index] += nbytes
         peak[index] = max(peak[index], allocated[index])
 
     def __del__(self) -> None:
-        allocated[self.index] -= self._nbytes
+        self._allocated[self.index] -= self._nbytes
+
+
+def reset_statistics() -> None:
+    """What an earlier test left behind does not count."""
+    global allocated, peak
+    allocated, peak = Counter(), Counter()
 
 
 def tensors_in(value: Any) -> list[Tensor]:
