@@ -61,6 +61,22 @@ def speculate_in_triton():
 
     for module in allocation, cache_locs, cache_move, eagle, reconstruct_tree, spec_tree:
         module._is_cpu, module._is_xpu = False, True
+    _admit_block_drafters()
+
+
+def _admit_block_drafters():
+    """SGLang's check of its arguments admits DFlash and DSpark on a GPU alone."""
+    from sglang.srt.arg_groups import speculative_hook as hook
+    from sglang.srt.arg_groups.model_override_base import ResolvedView
+
+    view = hook.resolving_view
+
+    def as_on_a_gpu(args):
+        is_asked = sys._getframe(1).f_code.co_name in ("_handle_dflash", "_handle_dspark")
+        return ResolvedView(view(args), {"device": "cuda"}) if is_asked else view(args)
+
+    hook.resolving_view = as_on_a_gpu
+    torch.Tensor.record_stream = lambda *_: None
 
 
 def never_pin():
