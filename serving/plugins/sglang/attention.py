@@ -183,6 +183,8 @@ class Backend(AttentionBackend):
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
+    get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
+
 
 def _scales(layer: RadixAttention, kv_dtype: torch.dtype) -> tuple[float, float]:
     """A checkpoint's are tensors with a `_float` copy, and `--quantization-param-path`'s floats."""

@@ -76,10 +76,8 @@ def test_a_plan_for_windows_follows_the_lengths_and_not_the_context(engine, traf
     assert narrow[0] == ROWS * 8  # the new tokens' slots in that pool
 
 
-def pad_for_dp_attention(layer, tokens, monkeypatch):
+def pad_for_dp_attention(layer, tokens):
     """By SGLang's own code, as when another rank has so many tokens."""
-    batches = import_module("sglang.srt.model_executor.forward_batch_info")
-    monkeypatch.setattr(batches, "_is_cpu", False)
     batch = layer.batch
     batch.global_num_tokens_cpu = batch.global_num_tokens_for_logprob_cpu = [tokens]
     batch.global_num_tokens_gpu = torch.zeros(1, dtype=torch.int64, device=DEVICE)
@@ -98,9 +96,7 @@ def pad_for_dp_attention(layer, tokens, monkeypatch):
         ("eager", 1, [70, 5, 1, 1]),
     ],
 )
-def test_a_batch_that_is_padded_after_its_plan(
-    engine, traffic, monkeypatch, kind, tokens_per_row, counts, pool
-):
+def test_a_batch_that_is_padded_after_its_plan(engine, traffic, kind, tokens_per_row, counts, pool):
     layer = engine.Layer(engine.OURS, tokens_per_row, kind, **pool)
     step, tokens = EagerStep(layer, traffic), layer.num_tokens + 8
     wanted = step._load([*LENGTHS, 33], counts)
@@ -109,7 +105,7 @@ def test_a_batch_that_is_padded_after_its_plan(
     before = layer.pages[0].clone()
 
     layer.backend.init_forward_metadata(layer.batch)
-    pad_for_dp_attention(layer, tokens, monkeypatch)
+    pad_for_dp_attention(layer, tokens)
     out = layer.attend(*qkv.split(step._widths, dim=1)).cpu()
 
     assert len(out) == tokens
