@@ -5,7 +5,7 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.engines import adapter
+from tests.engines import adapter, block_drafter, eagle_head, models
 from tests.engines.models import CHAT, NEW_TOKENS, SMOLLM2
 from tests.engines.server import Server, Stopped
 from tests.engines.vllm.cpu import ON_A_CPU
@@ -29,10 +29,10 @@ FLAGS = [
 
 @pytest.fixture
 def serve(tmp_path):
-    def serve(model, *flags, graph_sizes=(), drafts=None):
+    def serve(model, *flags, graph_sizes=(), graph_mode="FULL_DECODE_ONLY", drafts=None):
         compilation = {"mode": 0, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
         if graph_sizes:
-            compilation["cudagraph_mode"] = "FULL_DECODE_ONLY"
+            compilation["cudagraph_mode"] = graph_mode
             compilation["cudagraph_capture_sizes"] = graph_sizes
         command = ["-m", "vllm.entrypoints.cli.main", "serve", model.folder, *FLAGS]
         command += [*model.weight_flags, *flags, "--compilation-config", json.dumps(compilation)]
@@ -43,9 +43,23 @@ def serve(tmp_path):
     return serve
 
 
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """A model whose hidden states a drafter can have."""
+    checkpoint = block_drafter.target(tmp_path_factory.mktemp("checkpoint") / "target")
+    with models.served(checkpoint, tmp_path_factory.mktemp("target")) as model:
+        yield model
+
+
+def drafts_by(method, folder, **more):
+    drafter = {"method": method, "model": str(folder), "attention_backend": "SLOTWISE"}
+    from_files = {"draft_load_config": {"load_format": "auto"}}
+    return drafter | from_files | {"num_speculative_tokens": block_drafter.DRAFTS} | more
+
+
 def generate(server, prompts, **more):
-    greedy = {"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
-    reply = server.post("/v1/completions", prompt=prompts, return_token_ids=True, **greedy, **more)
+    greedy = {"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True} | more
+    reply = server.post("/v1/completions", prompt=prompts, return_token_ids=True, **greedy)
     return [choice["token_ids"] for choice in reply.json()["choices"]]
 
 
@@ -83,6 +97,52 @@ def test_windows_and_soft_caps_on_two_ranks_with_a_draft_model(serve, windowed):
         assert server.events[event] == 2, event
     # A fault in the draft's attention changes no token, but a model must accept its own drafts.
     assert counted["spec_decode_num_accepted_tokens"] == counted["spec_decode_num_draft_tokens"] > 0
+
+
+def test_eagle_with_mixed_batches_in_full_graphs(serve, target, tmp_path):
+    drafts = drafts_by("eagle", eagle_head.eagle(tmp_path / "head", target))
+    with serve(target, drafts=drafts, graph_sizes=[3, 12, 32], graph_mode="FULL") as server:
+        server.forget_events()
+        tokens = generate(server, target.prompts)
+        counted = counters(server)
+    assert tokens == target.expected
+    assert counted["spec_decode_num_accepted_tokens"] == counted["spec_decode_num_draft_tokens"] > 0
+    assert server.events.keys() >= {"uneven replay", "decode"}
+
+
+def test_dflash_with_a_window(serve, target, tmp_path):
+    drafts = drafts_by("dflash", block_drafter.dflash(tmp_path / "drafter", target, window=8))
+    with serve(target, drafts=drafts, graph_sizes=[4, 12]) as server:
+        server.forget_events()
+        tokens = generate(server, target.prompts)
+        counted = counters(server)
+    assert tokens == target.expected
+    assert counted["spec_decode_num_accepted_tokens"] == counted["spec_decode_num_draft_tokens"] > 0
+    assert server.events.keys() >= {"non-causal", "window", "replay"}
+
+
+def test_dspark_with_adaptive_verification(serve, target, tmp_path):
+    drafter = block_drafter.dspark(tmp_path / "drafter", target)
+    drafts = drafts_by("dspark", drafter, enable_adaptive_verification=True)
+    count = NEW_TOKENS - block_drafter.DRAFTS  # The drafter knows nothing past the answers' end.
+    with serve(target, drafts=drafts, graph_sizes=[4, 12]) as server:
+        server.forget_events()
+        tokens = generate(server, target.prompts, max_tokens=count)
+        counted = counters(server)
+    assert tokens == [answer[:count] for answer in target.expected]
+    accepted, verified, drafted = (
+        counted[f"spec_decode_num_{each}_tokens"] for each in ("accepted", "verified", "draft")
+    )
+    assert 0 < accepted == verified < drafted
+    assert server.events.keys() >= {"non-causal", "uneven replay"}
+
+
+def test_a_layer_on_each_of_two_pipeline_stages(serve, windowed):
+    with serve(windowed, "--pipeline-parallel-size=2") as server:
+        server.forget_events()
+        tokens = generate(server, windowed.prompts)
+    assert tokens == windowed.expected
+    assert [server.events[each] for each in ("decode", "window", "full")] == [2, 1, 1]
 
 
 def test_decode_in_padded_graphs(serve, windowed):

@@ -115,6 +115,15 @@ def plans(monkeypatch):
     return planned
 
 
+@pytest.mark.parametrize(("gains", "given"), [(True, "lengths_cpu"), (False, "qo_indptr")])
+def test_host_lengths_are_uploaded_only_where_they_gain(config, impls, monkeypatch, gains, given):
+    arguments = {}
+    monkeypatch.setattr(PagedAttention, "gains_from_lengths_cpu", gains)
+    monkeypatch.setattr(PagedAttention, "plan", lambda self, **plan: arguments.update(plan))
+    group_of(config, ["a"]).planned(step_of(config, [4, 30]), impls["a"])
+    assert given in arguments
+
+
 def test_a_warm_up_and_its_capture_each_plan_once_for_all_layers(config, impls, plans):
     group, step, counts = group_of(config, ["a", "b", "c"]), step_of(config, [4, 2]), []
     for name in "abcabc":

@@ -1,7 +1,7 @@
 """A CUDA graph's habits on a CPU: a replay repeats the recorded calls on the recorded tensors.
 
 So a host value is frozen at capture, and a tensor that is replaced instead of rewritten goes stale.
-`PagedAttention`'s calls are recorded whole, since on a CPU they are Python and not launches.
+Triton's launches and `PagedAttention`'s calls are recorded whole, since on a CPU they are Python.
 """
 
 from contextlib import nullcontext
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
 )
 from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction
 from vllm.v1.worker.gpu import cudagraph_utils
 
 from slotwise.kvcache import PagedAttention
@@ -40,6 +41,8 @@ class Graph(TorchDispatchMode):
     def replay(self):
         witness.note("replay")
         for call, args, kwargs, recorded in self._calls:
+            if "qo_indptr" in kwargs and len({*kwargs["qo_indptr"].diff().tolist()} - {0}) > 1:
+                witness.note("uneven replay")
             fresh = call(*args, **kwargs)
             for old, new in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
@@ -63,5 +66,6 @@ def stand_in_for_cuda():
     torch.cuda.graph = lambda graph, *_, **__: graph
     cudagraph_utils.graph_capture = lambda *_: nullcontext(SimpleNamespace(stream=None))
     cudagraph_utils.current_stream = lambda: None
+    InterpretedFunction.run = _recorded_whole(InterpretedFunction.run)
     PagedAttention.plan = _recorded_whole(PagedAttention.plan)
     PagedAttention.run = _recorded_whole(PagedAttention.run)
