@@ -127,13 +127,14 @@ def test_planted_faults_fail_the_comparison(device, monkeypatch, fault, is_in_pr
         assert_right(*results, device)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_sinks_and_latents_decode_in_a_replayed_step(family, device):
     model, passes = bf16_model(device, family), []
     engine = Engine(model, num_pages=32, max_batch=4, max_seq_len=512, burst=NEW_TOKENS)
     model.register_forward_hook(lambda *_: passes.append(None))
     assert_right(*generate(engine), device, family)
-    assert len(passes) == 3, "the model's Python ran for the prompts, to warm up and to capture"
+    assert len(passes) == 4, "the model's Python ran for the prompts, two warm-ups and a capture"
 
 
 def test_the_engine_with_drafts(device):
