@@ -12,7 +12,8 @@ from slotwise.rdma import ExpertCache, PeerError
 from tests.rdma import hosts, samples
 from tests.rdma.conftest import Peers
 
-WAITING = {"timeout": 1, "outage_timeout": math.inf}
+TIMEOUT = 4 if hosts.IN_GUEST else 1  # a first handshake there can take over a second
+WAITING = {"timeout": TIMEOUT, "outage_timeout": math.inf}
 BEGAN, GOES_ON, ENDED = "has been unavailable", "is still unavailable", "is back after"
 pytestmark = pytest.mark.timeout(60)
 
@@ -111,11 +112,11 @@ def test_another_store_is_never_read(threads, peers, store, records, logged, tmp
 
 def test_the_wait_ends_at_its_limit(peers, store, caplog):
     server = peers.expert_server(store)
-    client = peers.experts(server, timeout=1, outage_timeout=2.5)
+    client = peers.experts(server, timeout=TIMEOUT, outage_timeout=(limit := 2.5 * TIMEOUT))
     server.close()
-    with pytest.raises(PeerError, match=r"no read landed in 2\.5 s .*refused"):
+    with pytest.raises(PeerError, match=f"no read landed in {limit:g} s .*refused"):
         client.fetch(0, 0)
-    assert "for up to 2.5 s" in caplog.text
+    assert f"for up to {limit:g} s" in caplog.text
 
 
 def test_closing_ends_the_wait(threads, peers, store, logged):
