@@ -177,7 +177,8 @@ def _mask(stock: str, /, **arguments: Any) -> object:
 
 def _attention(stock: str, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> tuple:
     # The compiler cannot read a context variable, but only a paged pass makes such a mask.
-    if torch.compiler.is_compiling() and MaskKind in map(type, (*args, *kwargs.values())):
+    given = *args, *kwargs.values()
+    if torch.compiler.is_compiling() and any(isinstance(each, MaskKind) for each in given):
         return _paged_attention(_attend_as_operator, None, *args, **kwargs), None
     eager = _eager_attention_of(module)
     if current := _pass.get():
@@ -207,7 +208,7 @@ def _paged_attention(
     s_aux: torch.Tensor | None = None,
     **arguments: Any,
 ) -> torch.Tensor:
-    for name in arguments.keys() & _REFUSED_ARGUMENTS:
+    for name in arguments.keys() & _REFUSED_ARGUMENTS.keys():  # torch 2.11 traces only this form.
         if arguments[name] is not None:
             raise UnsupportedFeature(_REFUSED_ARGUMENTS[name])
     if not isinstance(attention_mask, MaskKind):
