@@ -62,6 +62,16 @@ def speculate_in_triton():
     for module in allocation, cache_locs, cache_move, eagle, reconstruct_tree, spec_tree:
         module._is_cpu, module._is_xpu = False, True
     _admit_block_drafters()
+    if any(argument.startswith("--attn-dp-size") for argument in sys.argv):
+        _draft_on_each_rank()
+
+
+def _draft_on_each_rank():
+    """As SGLang runs an EAGLE-3 head under DP attention. Its plain head has no such layout."""
+    from sglang.srt.models.llama_eagle import LlamaForCausalLMEagle
+    from sglang.srt.models.llama_eagle3 import LlamaForCausalLMEagle3
+
+    LlamaForCausalLMEagle.draft_parallel_spec = LlamaForCausalLMEagle3.draft_parallel_spec
 
 
 def _admit_block_drafters():

@@ -152,7 +152,8 @@ def test_an_eagle_head_and_mixed_batches_in_full_graphs(serve, target, tmp_path)
 def test_an_eagle_head_under_dp_attention(serve, target, tmp_path):
     """The ranks' batches differ, so SGLang pads the draft model's after they are planned."""
     flags = *eagle(target, tmp_path / "head"), "--tp-size=2", "--attn-dp-size=2"
-    with serve(target, *flags, "--max-running-requests=4", "--chunked-prefill-size=128") as server:
+    flags += "--enable-dp-lm-head", "--max-running-requests=4", "--chunked-prefill-size=128"
+    with serve(target, *flags) as server:
         tokens, reports = generate(server, target.prompts[:3])
     assert tokens == target.expected[:3]
     assert [x["spec_verify_ct"] for x in reports] == [FEWEST_STEPS] * 3
