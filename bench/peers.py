@@ -10,15 +10,13 @@ from bench.rehearsal import sized
 from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import graph
 from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
-from slotwise.kvcache.capture import no_garbage_collection
 
 PAGE_SIZE, DTYPE = 16, torch.bfloat16
 
 
 def recorded(work, device):
     """Runs `work`, then captures it as `DecodeGraph` would. Returns what replays it."""
-    with no_garbage_collection():
-        return graph.recorder_for(torch.device(device)).record(work)
+    return graph.recorder_for(torch.device(device)).record(work)
 
 
 def scratch(device, megabytes=256):

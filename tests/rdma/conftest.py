@@ -49,6 +49,13 @@ def peers(transport):
         yield peers
 
 
+@pytest.fixture
+def tcp():
+    """For what only TCP can show. Over verbs, an adapter serves even a paused process."""
+    with Peers("tcp") as peers:
+        yield peers
+
+
 @pytest.fixture(scope="session")
 def store(tmp_path_factory):
     """2 layers of 4 experts, 8 KiB a record. Tests must not change it."""

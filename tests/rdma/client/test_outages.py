@@ -10,7 +10,6 @@ import pytest
 
 from slotwise.rdma import ExpertCache, PeerError
 from tests.rdma import hosts, samples
-from tests.rdma.conftest import Peers
 
 TIMEOUT = 4 if hosts.IN_GUEST else 1  # a first handshake there can take over a second
 WAITING = {"timeout": TIMEOUT, "outage_timeout": math.inf}
@@ -23,13 +22,6 @@ def threads():
     """Ask for it before the clients, whose closing ends any call that still waits."""
     with ThreadPoolExecutor() as threads:
         yield threads
-
-
-@pytest.fixture
-def tcp():
-    """Over verbs, the adapter serves a paused process's memory."""
-    with Peers("tcp") as peers:
-        yield peers
 
 
 @pytest.fixture

@@ -16,17 +16,10 @@ from slotwise.rdma.formats.shards import Holding, Shard
 from slotwise.rdma.formats.store import ExpertStore
 from slotwise.rdma.transport.channel import Channel
 from tests.rdma import hosts, samples
-from tests.rdma.conftest import Peers
 from tests.rdma.raw_peers import dial, eventually, receive, receive_frame
 
 STRIDE = 8192
 on_each_transport = pytest.mark.usefixtures("transport")
-
-
-@pytest.fixture
-def tcp():
-    with Peers("tcp") as peers:
-        yield peers
 
 
 @pytest.fixture
