@@ -93,9 +93,7 @@ def paged_attention(
     spec = LayerSpec(k_pages.shape[2], k_pages.shape[3], window, soft_cap)
     layer = Layer(spec, q.shape[1], metadata.page_size, q.dtype, k_pages.dtype, layout)
     scales = Scales.checked(layer, scale, k_scale, v_scale)
-    out = attention.run(
-        batch, layer, q[:tokens], pools, scales
-    )
+    out = attention.run(batch, layer, q[:tokens], pools, scales)
     return out if tokens == len(q) else torch.cat([out, torch.zeros_like(q[tokens:])])
 
 
