@@ -64,6 +64,7 @@ def speculate_in_triton():
     _admit_block_drafters()
     if any(argument.startswith("--attn-dp-size") for argument in sys.argv):
         _draft_on_each_rank()
+        _rotate_empty_batches()
 
 
 def _draft_on_each_rank():
@@ -72,6 +73,18 @@ def _draft_on_each_rank():
     from sglang.srt.models.llama_eagle3 import LlamaForCausalLMEagle3
 
     LlamaForCausalLMEagle.draft_parallel_spec = LlamaForCausalLMEagle3.draft_parallel_spec
+
+
+def _rotate_empty_batches():
+    """An idle rank has no tokens, which SGLang's rotary embedding in torch cannot reshape."""
+    from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
+
+    rotate = RotaryEmbedding.forward_native
+
+    def unless_empty(rope, positions, q, k, *args, **kwargs):
+        return rotate(rope, positions, q, k, *args, **kwargs) if len(q) else (q, k)
+
+    RotaryEmbedding.forward_native = unless_empty
 
 
 def _admit_block_drafters():

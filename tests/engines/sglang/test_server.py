@@ -155,7 +155,8 @@ def test_an_eagle_head_under_dp_attention(serve, target, tmp_path):
     flags += "--enable-dp-lm-head", "--max-running-requests=4", "--chunked-prefill-size=128"
     with serve(target, *flags) as server:
         tokens, reports = generate(server, target.prompts[:3])
-    assert tokens == target.expected[:3]
+        alone, _ = generate(server, target.prompts[3:])  # the other rank is idle
+    assert tokens + alone == target.expected
     assert [x["spec_verify_ct"] for x in reports] == [FEWEST_STEPS] * 3
     assert server.events["decode"] == server.events["verify"] == 2
 
