@@ -21,8 +21,20 @@ def register() -> None:
     register_attention_backend(NAME)(_create_backend)
     server_args.add_load_format_choices([NAME])
     with suppress(UnsupportedFeature):
-        compat.offer_loader()
+        compat.VERIFY_FORMAT.wrap(_choose_loader)
     register_resolution_hook("handle_model_specific_adjustments")(_adjust_for_model)
+
+
+def _choose_loader(verify: Callable[[Any], None], load_config: Any) -> None:
+    """SGLang's formats are a closed enum, but a loader's class may stand in for one."""
+    from slotwise.serving.plugins.sglang import compat
+
+    if load_config.load_format == NAME:
+        compat.UPDATE_WEIGHTS.checked()  # which our loader overrides
+        from slotwise.serving.plugins.sglang.loader import Loader
+
+        load_config.load_format = Loader
+    verify(load_config)
 
 
 def _create_backend(runner: Any) -> Any:
@@ -38,7 +50,7 @@ def _adjust_for_model(server_args: Any, adjust: Callable[[Any], None]) -> None:
     from slotwise.serving.plugins.sglang import compat
 
     if server_args.load_format == NAME:
-        compat.offer_loader()
+        compat.VERIFY_FORMAT.wrap(_choose_loader)
     chosen = "attention_backend", "prefill_attention_backend", "decode_attention_backend"
     if ours := [flag for flag in chosen if getattr(server_args, flag) == NAME]:
         compat.adjust_past_allowlists(adjust, server_args, ours)

@@ -21,22 +21,8 @@ def _name(feature: str, path: str, *parameters: str) -> PrivateName:
 # Weights
 
 _loading = partial(_name, f"--load-format {NAME}")
-_VERIFY_FORMAT = _loading("configs.load_config:LoadConfig._verify_load_format", "self")
-_UPDATE_WEIGHTS = _loading("model_loader.loader:DefaultModelLoader._get_weights_iterator")
-
-
-def offer_loader() -> None:
-    """SGLang's formats are a closed enum, but a loader's class may stand in for one."""
-    _VERIFY_FORMAT.wrap(_choose_loader)
-
-
-def _choose_loader(verify: Callable[[Any], None], load_config: Any) -> None:
-    if load_config.load_format == NAME:
-        _UPDATE_WEIGHTS.checked()  # which our loader overrides
-        from slotwise.serving.plugins.sglang.loader import Loader
-
-        load_config.load_format = Loader
-    verify(load_config)
+VERIFY_FORMAT = _loading("configs.load_config:LoadConfig._verify_load_format", "self")
+UPDATE_WEIGHTS = _loading("model_loader.loader:DefaultModelLoader._get_weights_iterator")
 
 
 # Remote experts

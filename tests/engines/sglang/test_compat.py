@@ -104,7 +104,7 @@ def test_a_pool_that_finds_its_windows_in_another_way_is_refused(engine):
 def test_a_misfit_load_format_stops_only_those_who_chose_it(remove, resolve, monkeypatch):
     """SGLang would log an exception in `register`, and start without the rest of it."""
     monkeypatch.setattr(srt("arg_groups.resolution_hooks"), "_HOOKS", {})
-    remove(compat._VERIFY_FORMAT)
+    remove(compat.VERIFY_FORMAT)
     plugin.register()
     resolve()
     resolve(attention_backend=NAME)
