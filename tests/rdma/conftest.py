@@ -28,10 +28,15 @@ class Peers(ExitStack):
         self.transport = transport
         self._serving, self._reading = hosts.two_rails() if transport == "verbs" else (None, ())
 
-    def expert_server(self, store, listen="127.0.0.1:0", **options):
+    def _reserve(self):
+        return hosts.address_of(self.enter_context(hosts.reserve_port()))
+
+    def expert_server(self, store, listen=None, **options):
+        listen = listen or self._reserve()
         return self.enter_context(ExpertServer(store, listen, rails=self._serving, **options))
 
-    def weight_server(self, folders, listen="127.0.0.1:0", **options):
+    def weight_server(self, folders, listen=None, **options):
+        listen = listen or self._reserve()
         return self.enter_context(WeightServer(folders, listen, rails=self._serving, **options))
 
     def experts(self, server, **options):

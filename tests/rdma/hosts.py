@@ -2,6 +2,7 @@
 
 import functools
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -42,12 +43,25 @@ def slotwise(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
+def reserve_port():
+    """A server may listen on this socket's port, and no other test is given it when that stops."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+def address_of(holder):
+    return "{}:{}".format(*holder.getsockname())
+
+
 class ServerProcess:
     """`slotwise serve-... ARGUMENTS`, which can be killed and started again on the same port."""
 
     def __init__(self, *arguments, launcher=SLOTWISE):
         self._command = [*launcher, *map(str, arguments)]
-        self.address = "127.0.0.1:0"
+        self._port = reserve_port()
+        self.address = address_of(self._port)
         self.start()
 
     def start(self):
@@ -66,3 +80,4 @@ class ServerProcess:
 
     def __exit__(self, *_):
         self.kill()
+        self._port.close()

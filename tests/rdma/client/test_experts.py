@@ -209,7 +209,7 @@ def test_connections_and_regions_leave_nothing_behind(peers, store):
         return len(os.listdir("/proc/self/fd"))
 
     before = open_files()
-    server = peers.expert_server(store)
+    server = peers.expert_server(store, "127.0.0.1:0")  # a reserved port would stay open
     for _ in range(3):
         client = peers.experts(server)
         client.read([(0, 0)], into=region_of(client, 1))
