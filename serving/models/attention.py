@@ -177,8 +177,9 @@ def _mask(stock: str, /, **arguments: Any) -> object:
 
 def _attention(stock: str, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> tuple:
     # The compiler cannot read a context variable, but only a paged pass makes such a mask.
-    given = *args, *kwargs.values()
-    if torch.compiler.is_compiling() and any(isinstance(each, MaskKind) for each in given):
+    if torch.compiler.is_compiling() and any(
+        isinstance(each, MaskKind) for each in (*args, *kwargs.values())
+    ):
         return _paged_attention(_attend_as_operator, None, *args, **kwargs), None
     eager = _eager_attention_of(module)
     if current := _pass.get():
