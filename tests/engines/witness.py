@@ -16,14 +16,18 @@ def note(event):
     Path(os.environ[FOLDER], f"{event}.{os.getpid()}").touch()
 
 
+def note_each(events):
+    for event, happened in events.items():
+        if happened:
+            note(event)
+
+
 def _watch(owner, method, events):
     original = getattr(owner, method)
 
     @functools.wraps(original)
     def watched(*args, **kwargs):
-        for event, happened in events(*args, **kwargs).items():
-            if happened:
-                note(event)
+        note_each(events(*args, **kwargs))
         return original(*args, **kwargs)
 
     setattr(owner, method, watched)

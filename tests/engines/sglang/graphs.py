@@ -1,6 +1,6 @@
 """For tests only: SGLang's CUDA graph runners on a CPU, with a recorder in the place of CUDA."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -32,25 +32,16 @@ def _replay(backend, graph):
     graph.replay()
 
 
-@contextmanager
-def _naming(device, owner):
-    """SGLang chooses its runners by the device's name."""
-    before, owner.device = owner.device, device
-    try:
-        yield
-    finally:
-        owner.device = before
-
-
 def _capture_as_on_a_gpu(capture, *, model_runner, **options):
-    with _naming("cpu:0", model_runner):
+    """SGLang chooses its runners by the device's name."""
+    with mock.patch.object(model_runner, "device", "cpu:0"):
         return capture(model_runner=model_runner, **options)
 
 
 def _capture_drafts(worker, capture=eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs):
     """MUSA gets CUDA's runners, without the imports of CUDA's compiled kernels."""
     as_on_musa = mock.patch.multiple(eagle_worker_v2, _is_cpu=False, _is_musa=True)
-    with as_on_musa, _naming("cuda", worker.target_worker):
+    with as_on_musa, mock.patch.object(worker.target_worker, "device", "cuda"):
         capture(worker)
 
 
@@ -58,9 +49,7 @@ def _at_each_replay(events):
     """The witness reads a plan's tensors, which a graph cannot."""
 
     def note(*args, **options):
-        for event, happened in events(*args, **options).items():
-            if happened:
-                witness.note(event)
+        witness.note_each(events(*args, **options))
 
     return lambda *args, **options: submit(partial(note, *args, **options)) or {}
 
