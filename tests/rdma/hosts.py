@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from slotwise.rdma import PeerError
+from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.verbs.devices import open_devices
 
 IN_GUEST = Path("/run/soft-roce").is_dir()
@@ -51,17 +52,17 @@ def reserve_port():
     return holder
 
 
-def address_of(holder):
-    return "{}:{}".format(*holder.getsockname())
+def address_of(sock):
+    return str(Address(*sock.getsockname()))
 
 
 class ServerProcess:
     """`slotwise serve-... ARGUMENTS`, which can be killed and started again on the same port."""
 
-    def __init__(self, *arguments, launcher=SLOTWISE):
+    def __init__(self, *arguments, launcher=SLOTWISE, listen=None):
         self._command = [*launcher, *map(str, arguments)]
         self._port = reserve_port()
-        self.address = address_of(self._port)
+        self.address = listen or address_of(self._port)
         self.start()
 
     def start(self):

@@ -47,7 +47,7 @@ def test_a_server_loads_no_torch_and_stops_cleanly_with_a_client_attached(store,
     # A script's background job ignores SIGINT, and the server would inherit that from pytest.
     launcher = ["env", "--default-signal=INT", *SLOTWISE]
     with (
-        ServerProcess("serve-experts", store, launcher=launcher) as server,
+        ServerProcess("serve-experts", store, launcher=launcher, listen="127.0.0.1:0") as server,
         ExpertClient(server.address) as client,
     ):
         assert client.fetch(0, 0) == records[0, 0]
@@ -58,7 +58,9 @@ def test_a_server_loads_no_torch_and_stops_cleanly_with_a_client_attached(store,
 
 def test_serve_weights(store, tmp_path):
     adapter = samples.write_safetensors(tmp_path / "lora" / "adapter_model.safetensors", {})
-    with ServerProcess("serve-weights", store.parent / "model", adapter) as server:
+    with ServerProcess(
+        "serve-weights", store.parent / "model", adapter, listen="127.0.0.1:0"
+    ) as server:
         assert server.banner.startswith("serving model, lora on 127.0.0.1:")
         with WeightClient(server.address, "model") as client:
             assert len(client.tensors) == 25

@@ -29,7 +29,7 @@ def sent(monkeypatch):
 
     def counting(channel, *span):
         with lock:
-            counts["{}:{}".format(*channel._socket.getsockname())] += 1
+            counts[hosts.address_of(channel._socket)] += 1
         send_file(channel, *span)
 
     monkeypatch.setattr(Channel, "send_file", counting)
