@@ -102,7 +102,9 @@ def _requests(request, live_requests, arrays, sizes):
     pages = tl.load(kv_indptr + request + 1, live, 0) - tl.load(kv_indptr + request, live, 0)
     has_work = (queries >= min_query_len) & (queries <= max_query_len) & (pages >= 0)
     tiles = tl.where(has_work, tl.cdiv(queries * group_size, cta_tile_q), 0)
-    last_pages = tl.cdiv(tl.load(last_page_len + request, live, 0), page_size)
+    # Cascade attention makes this negative, and a division then rounds up by itself.
+    last = tl.load(last_page_len + request, live, 0)
+    last_pages = tl.where(last > 0, last + page_size - 1, last) // page_size
     # A request with no keys needs a chunk too, which writes its zeros.
     return start, queries, tiles, tl.maximum(tl.where(pages > 0, pages - 1 + last_pages, 0), 1)
 

@@ -49,12 +49,13 @@ class PagedKvCache:
         k_scale: Scale = 1.0,
         v_scale: Scale = 1.0,
         decode: str = "auto",
+        cascade: bool = False,
     ) -> None:
         layers = whole_number("num_layers", num_layers, 1, MAX_LAYERS)
         specs = [LayerSpec(num_kv_heads, head_dim)] * layers
         self._allocate(
             LayerGroups(specs, page_size, max_slots, max_seq_len), num_pages, memory,
-            dtype, kv_dtype, (k_scale, v_scale), device, layout, decode, kernels,
+            dtype, kv_dtype, (k_scale, v_scale), device, layout, decode, cascade, kernels,
         )  # fmt: skip
 
     @classmethod
@@ -75,6 +76,7 @@ class PagedKvCache:
         k_scale: Scale = 1.0,
         v_scale: Scale = 1.0,
         decode: str = "auto",
+        cascade: bool = False,
         keep_every_page: bool = False,
         max_step_tokens: int | None = None,
     ) -> Self:
@@ -89,7 +91,7 @@ class PagedKvCache:
         cache = cls.__new__(cls)
         cache._allocate(
             groups, num_pages, memory,
-            dtype, kv_dtype, (k_scale, v_scale), device, layout, decode, kernels,
+            dtype, kv_dtype, (k_scale, v_scale), device, layout, decode, cascade, kernels,
         )  # fmt: skip
         return cache
 
@@ -97,7 +99,7 @@ class PagedKvCache:
     def _allocate(
         self, groups: LayerGroups, num_pages: int | None, memory: int | str | None,
         dtype: torch.dtype, kv_dtype: torch.dtype | None, scales: tuple[Scale, Scale],
-        device: torch.device | str, layout: str, decode: str, kernels: str,
+        device: torch.device | str, layout: str, decode: str, cascade: bool, kernels: str,
     ) -> None:  # fmt: skip
         check_storage(dtype, kv_dtype, layout)
         kv_dtype = kv_dtype or dtype
@@ -115,7 +117,7 @@ class PagedKvCache:
 
         self._pool = pool = Pool(
             groups, self.num_pages, dtype, kv_dtype, scales,
-            self.device, layout, decode, self.kernels,
+            self.device, layout, decode, cascade, self.kernels,
         )  # fmt: skip
         tables = groups.tables(self.num_pages, self.device)
         self._allocator = PageAllocator(

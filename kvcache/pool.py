@@ -43,13 +43,14 @@ class Pool:
         device: torch.device,
         layout: str,
         decode: str,
+        cascade: bool,
         kernels: str,
     ) -> None:
         self.groups, self.specs, self.page_size = groups, groups.specs, groups.page_size
         self.num_layers = len(self.specs)
         self.dtype, self.device, self.layout = dtype, device, layout
         self.kernels = KERNEL_SETS[kernels]
-        self.attention = CsrAttention(device, decode, kernels)
+        self.attention = CsrAttention(device, decode, kernels, cascade)
         k_scales = _per_layer("k_scale", scales[0], self.num_layers, kv_dtype)
         v_scales = _per_layer("v_scale", scales[1], self.num_layers, kv_dtype)
         self.scales = [

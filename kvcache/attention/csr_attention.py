@@ -14,7 +14,7 @@ from slotwise.kvcache.attention.flashinfer.choice import BackendChoice, Selectio
 from slotwise.kvcache.attention.layer import Layer, Scales, check_sinks
 from slotwise.kvcache.attention.pools import Pools, token_major
 from slotwise.kvcache.attention.torch_attention import torch_attention
-from slotwise.kvcache.checks import one_of
+from slotwise.kvcache.checks import one_of, true_or_false
 
 DECODE_BACKENDS = ("auto", "device", "each")
 _UNALIGNED = Selection(
@@ -29,9 +29,10 @@ def runs_flashinfer(device: torch.device) -> bool:
 class CsrAttention:
     """Attention on one device, for one stream at a time."""
 
-    def __init__(self, device: torch.device, decode: str, kernels: str) -> None:
+    def __init__(self, device: torch.device, decode: str, kernels: str, cascade: bool) -> None:
         one_of("decode", decode, DECODE_BACKENDS)
-        self._choice = BackendChoice(device, decode, kernels) if runs_flashinfer(device) else None
+        options = decode, kernels, true_or_false("cascade", cascade)
+        self._choice = BackendChoice(device, *options) if runs_flashinfer(device) else None
         self._reasons_given: set[str] = set()
         self._ran: set[str] = set()
 

@@ -100,7 +100,7 @@ def paged_attention(
 @functools.cache
 def _attention(device: torch.device, stream: object, thread: int) -> CsrAttention:
     """Calls that may run at once must not write their schedules in the same place."""
-    return CsrAttention(device, "auto", choose("auto", device))
+    return CsrAttention(device, "auto", choose("auto", device), cascade=False)
 
 
 def _batch(

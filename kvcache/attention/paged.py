@@ -76,6 +76,7 @@ class _RaggedStep:
 class PagedAttention:
     """Attention for one kind of layer: `plan` once a step, `append` and `run` once a layer.
 
+    With `cascade`, decoding rows whose leading pages are equal read those pages together.
     Use it from one thread and one stream at a time.
     """
 
@@ -94,6 +95,7 @@ class PagedAttention:
         decode: str = "auto",
         kernels: str = "auto",
         causal: bool = True,
+        cascade: bool = False,
     ) -> None:
         if not isinstance(spec, LayerSpec):
             raise TypeError(f"spec must be a LayerSpec, not {type(spec).__name__}")
@@ -110,7 +112,7 @@ class PagedAttention:
         )
         self._device = checked_device(device)
         self._kernels = choose(kernels, self._device)
-        self._attention = CsrAttention(self._device, decode, self._kernels)
+        self._attention = CsrAttention(self._device, decode, self._kernels, cascade)
         self._buffers = DecodeBuffers(self._max_rows, self._max_seq_len, page_size, self._device)
         self._planned: list[_Part] | _RaggedStep | None = None
         self._takes_padding = False
@@ -148,7 +150,7 @@ class PagedAttention:
         """Describe a step. `lengths` count its own tokens, and a row of length 0 is padding.
 
         Rows have `tokens_per_row` tokens each, or those that `qo_indptr` gives them on the device.
-        Either way this is two launches at most, so it may run inside a graph or just before a
+        Either way this only launches kernels, so it may run inside a graph or just before a
         replay. `max_query_len`, the most tokens that a row is expected to have, sizes the tiles.
 
         A host that knows the counts may give `qo_indptr_cpu` instead, outside a graph. Leading rows

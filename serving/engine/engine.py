@@ -29,7 +29,8 @@ from slotwise.serving.models.probe import kv_shape, unwrap
 Result = TypeVar("Result")
 
 _CACHE_OPTIONS = (
-    "num_pages", "memory", "kernels", "decode", "layout", "kv_dtype", "k_scale", "v_scale",
+    "num_pages", "memory", "kernels", "decode", "cascade", "layout",
+    "kv_dtype", "k_scale", "v_scale",
 )  # fmt: skip
 
 
@@ -45,7 +46,7 @@ class Engine:
     burst:          decode steps before the host looks; by default 8 in a graph, else 1.
     draft_tokens:   guesses, taken from a request's own text, that a decode step may verify.
     compile:        fuse the layers' kernels with torch.compile, which is done here and now.
-    cache_options:  for PagedKvCache: num_pages or memory, kernels, kv_dtype and so on.
+    cache_options:  for PagedKvCache: num_pages or memory, kv_dtype, cascade and so on.
                     memory="auto" takes what the largest steps are measured to leave free.
     """
 

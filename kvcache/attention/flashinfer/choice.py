@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from slotwise.kernels.append import FP8
 from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch, refuse_setup_in_capture
-from slotwise.kvcache.attention.flashinfer import fa2, mla
+from slotwise.kvcache.attention.flashinfer import cascade, fa2, mla
 from slotwise.kvcache.attention.flashinfer.base import (
     OFFSET_LIMIT,
     Backend,
@@ -58,7 +58,9 @@ def refusal(layer: Layer, batch: Batch | None = None) -> str | None:
     return None
 
 
-def candidates(decode: str, layer: Layer, batch: Batch, resources: Resources) -> list[Candidate]:
+def candidates(
+    decode: str, cascades: bool, layer: Layer, batch: Batch, resources: Resources
+) -> list[Candidate]:
     """The backend that the rule gives this step, then its fallbacks."""
     step = "prefill" if batch.is_prefill else "device"
     on_hopper = decode == "auto" and takes_fa3(layer, resources.device)
@@ -75,6 +77,8 @@ def candidates(decode: str, layer: Layer, batch: Batch, resources: Resources) ->
         ours = [(f"flashinfer-{'unsplit' if is_unsplit else step}", fa2.DevicePlanned)]
         if on_hopper and has_long_prompts(batch, layer):
             ours.insert(0, ("flashinfer-prefill-fa3", fa2.Fa3))
+        if cascades and not batch.is_prefill and cascade.serves(layer, resources):
+            ours.insert(0, ("flashinfer-cascade", cascade.Cascade))
         if batch.replayed_by:
             fallbacks.append(("flashinfer-unsplit", fa2.Unsplit))
         else:
@@ -106,8 +110,9 @@ def has_long_prompts(batch: Batch, layer: Layer) -> bool:
 class BackendChoice:
     """Applies the rule. It keeps each backend for good, since a graph may hold its memory."""
 
-    def __init__(self, device: torch.device, decode: str, kernels: str) -> None:
+    def __init__(self, device: torch.device, decode: str, kernels: str, cascades: bool) -> None:
         self._device, self._decode, self._resources = device, decode, Resources(device, kernels)
+        self._candidates = partial(candidates, decode, cascades, resources=self._resources)
         self._failures: dict[tuple[type[Backend], Layer], str | None] = {}
         self._backends: dict[tuple[type[Backend], Layer, bool], Backend] = {}
         self._warnings_given: set[str] = set()
@@ -150,7 +155,7 @@ class BackendChoice:
 
     def _select(self, batch: Batch, layer: Layer) -> Selection:
         passed_over = []
-        for name, backend_type in candidates(self._decode, layer, batch, self._resources):
+        for name, backend_type in self._candidates(layer, batch):
             if reason := self._failure(backend_type, layer):
                 passed_over.append(f"{name} ({reason})")
                 continue
@@ -167,7 +172,7 @@ class BackendChoice:
         if selected.plans_on_host and batch.is_decode:
             # This step may be the warm-up for a caller's own graph.
             captured = batch.unplanned(replayed_by="caller")
-            for _, backend_type in candidates(self._decode, layer, captured, self._resources):
+            for _, backend_type in self._candidates(layer, captured):
                 if not self._failure(backend_type, layer):
                     self._backend(backend_type, captured, layer)
                     break

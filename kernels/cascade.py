@@ -1,0 +1,206 @@
+"""Attend to each group's prefix once, and merge that with each request's attention to its suffix.
+
+A work item reads the queries of a whole group by index, as one tile, and leaves a partial output
+and a log-sum-exp for each. As in FlashInfer, partial outputs are 16-bit and logarithms in base 2.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from slotwise.kernels.append import as_bytes
+from slotwise.kernels.cascade_plan import ITEM_FIELDS, MAX_GROUP, REQUEST_FIELDS, CascadePlan
+from slotwise.kernels.launch import launch, power_of_two
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_FP8_SHRINKS_BY = tl.constexpr(256.0)  # when its bits are read as fp16
+_MERGED_NUMBERS = 1024  # that a warp merges at once
+
+
+class Tiling(NamedTuple):
+    TILE: int  # query vectors: a group's tokens, times the query heads of one KV head
+    KEYS: int
+    num_warps: int
+    num_stages: int
+
+
+class Partials(NamedTuple):
+    """Of `[partials, tokens a request, query heads]` vectors."""
+
+    out: torch.Tensor
+    lse: torch.Tensor
+
+
+def choose_tiling(head_dim: int, packed_queries: int) -> Tiling:
+    """For requests of so many queries times the heads of a GQA group.
+
+    The tiles keep their sums in registers, and fit the 99 KiB of shared memory that sm_86 has.
+    """
+    if head_dim > 256:
+        return Tiling(32, 32, 8, 1)
+    if head_dim > 128:
+        return Tiling(64, 32, 8, 2)
+    return Tiling(128, 64, 8, 2) if packed_queries > 8 else Tiling(64, 64, 4, 2)
+
+
+def max_group(head_dim: int, packed_queries: int) -> int:
+    """How many such requests fit one tile."""
+    return min(choose_tiling(head_dim, packed_queries).TILE // packed_queries, MAX_GROUP)
+
+
+@triton.jit
+def _load_vectors(starts, wanted, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """FP8 comes as bytes, and is moved into fp16's fields, which works before sm_89 too."""
+    dim = tl.arange(0, BLOCK_DIM)[None, :]
+    vectors = tl.load(starts[:, None] + dim, wanted[:, None] & (dim < DIM), 0)
+    if vectors.dtype == tl.uint8:
+        bits = vectors.to(tl.int8, bitcast=True).to(tl.int16) << 7
+        vectors = (bits & ~0x4000).to(tl.float16, bitcast=True)
+    return vectors
+
+
+@triton.jit(
+    do_not_specialize=["tokens_per_request"],
+    do_not_specialize_on_alignment=["qo_indptr", "indptr", "indices"],
+)
+def _attend_to_prefixes(
+    partial_out, partial_lse, q, k_pages, v_pages,
+    items, num_items, order, qo_indptr, indptr, indices, tokens_per_request, scale, soft_cap,
+    q_token_stride, q_head_stride, k_page_stride, k_offset_stride, k_head_stride,
+    v_page_stride, v_offset_stride, v_head_stride,
+    PAGE_SIZE: tl.constexpr, GROUP_SIZE: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, TILE: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    if tl.program_id(0) >= tl.load(num_items):
+        return
+    item, kv_head = items + ITEM_FIELDS * tl.program_id(0), tl.program_id(1).to(tl.int64)
+    members, size = order + tl.load(item), tl.load(item + 1)
+    first_key, keys = tl.load(item + 2), tl.load(item + 3)
+    pages = indices + tl.load(indptr + tl.load(members))
+
+    vector = tl.arange(0, TILE)
+    nth_token, head = vector // GROUP_SIZE, kv_head * GROUP_SIZE + vector % GROUP_SIZE
+    member = nth_token // tokens_per_request
+    request = tl.load(members + member, member < size, 0)
+    token = tl.load(qo_indptr + request) + nth_token % tokens_per_request
+    is_query = (member < size) & (token < tl.load(qo_indptr + request + 1))
+    q += token.to(tl.int64) * q_token_stride + head * q_head_stride
+    queries = _load_vectors(q, is_query, K_DIM, BLOCK_DIM)
+
+    k_pages += kv_head * k_head_stride
+    v_pages += kv_head * v_head_stride
+    growth: tl.constexpr = _FP8_SHRINKS_BY if k_pages.dtype.element_ty == tl.uint8 else 1.0
+    scale *= growth
+    log2_scale = _LOG2_E * (scale if soft_cap is None else soft_cap)
+    top = tl.full((TILE,), -math.inf, tl.float32)
+    total, result = tl.zeros((TILE,), tl.float32), tl.zeros((TILE, V_DIM), tl.float32)
+    for done in range(0, keys, KEYS):
+        listed = tl.arange(0, KEYS) < keys - done
+        key = (first_key + done + tl.arange(0, KEYS)).to(tl.uint32)
+        page = tl.load(pages + key // PAGE_SIZE, listed, 0).to(tl.int64)
+        offset = (key % PAGE_SIZE).to(tl.int64)
+        k_starts = k_pages + page * k_page_stride + offset * k_offset_stride
+        v_starts = v_pages + page * v_page_stride + offset * v_offset_stride
+        k = _load_vectors(k_starts, listed, K_DIM, BLOCK_DIM).to(queries.dtype)
+        v = _load_vectors(v_starts, listed, V_DIM, V_DIM)
+
+        logits = tl.dot(queries, k.T)
+        if soft_cap is not None:  # This is tanh, which Triton's interpreter lacks.
+            logits = 1 - 2 / (1 + tl.exp2(logits * (2 * _LOG2_E * scale / soft_cap)))
+        logits = tl.where(listed[None, :], logits, -math.inf)
+        new_top = tl.maximum(top, tl.max(logits, 1) * log2_scale)
+        weights, kept = tl.exp2(logits * log2_scale - new_top[:, None]), tl.exp2(top - new_top)
+        result = tl.dot(weights.to(v.dtype), v, result * kept[:, None])
+        total, top = total * kept + tl.sum(weights, 1), new_top
+
+    heads = tl.num_programs(1) * GROUP_SIZE
+    partial = (tl.load(item + 4).to(tl.int64) * tokens_per_request + nth_token) * heads + head
+    result *= (growth / total)[:, None]
+    partial_out += partial[:, None] * V_DIM + tl.arange(0, V_DIM)[None, :]
+    tl.store(partial_out, result.to(partial_out.dtype.element_ty), is_query[:, None])
+    tl.store(partial_lse + partial, top + tl.log2(total), is_query)
+
+
+@triton.jit(
+    do_not_specialize=["tokens_per_request"], do_not_specialize_on_alignment=["qo_indptr", "lse"]
+)
+def _merge_prefixes(
+    out, lse, partial_out, partial_lse, num_partials, requests, qo_indptr,
+    tokens_per_request, v_scale, DIM: tl.constexpr, PARTIALS: tl.constexpr,
+):  # fmt: skip
+    request = tl.program_id(0) // tokens_per_request
+    count = tl.load(num_partials + request)
+    if count == 0:
+        return
+    nth_token = tl.program_id(0) % tokens_per_request
+    token = tl.load(qo_indptr + request) + nth_token
+    if token >= tl.load(qo_indptr + request + 1):
+        return
+    head, heads, dim = tl.program_id(1), tl.num_programs(1), tl.arange(0, DIM)
+    size = tl.load(requests + REQUEST_FIELDS * request + 2)
+    first_partial = tl.load(requests + REQUEST_FIELDS * request + 4).to(tl.int64)
+    vector = token.to(tl.int64) * heads + head
+
+    top, total = tl.load(lse + vector), 1.0
+    result = tl.load(out + vector * DIM + dim).to(tl.float32)
+    for first in range(0, count, PARTIALS):
+        chunk = first + tl.arange(0, PARTIALS)
+        partial = ((first_partial + chunk * size) * tokens_per_request + nth_token) * heads + head
+        sums = tl.load(partial_lse + partial, chunk < count, -math.inf)
+        parts = tl.load(partial_out + partial[:, None] * DIM + dim, (chunk < count)[:, None], 0.0)
+        new_top = tl.maximum(top, tl.max(sums))
+        weights, kept = tl.exp2(sums - new_top), tl.exp2(top - new_top)
+        result = result * kept + tl.sum(weights[:, None] * parts.to(tl.float32), 0) * v_scale
+        total, top = total * kept + tl.sum(weights), new_top
+    tl.debug_barrier()  # Every thread has read the sum that one of them replaces.
+    tl.store(out + vector * DIM + dim, (result / total).to(out.dtype.element_ty))
+    tl.store(lse + vector, top + tl.log2(total))
+
+
+def attend_to_prefixes(
+    q: torch.Tensor,
+    k_pages: torch.Tensor,
+    v_pages: torch.Tensor,
+    qo_indptr: torch.Tensor,
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    plan: CascadePlan,
+    scale: float,
+    soft_cap: float | None,
+) -> Partials:
+    """Pools are indexed `[page, offset, head, dim]`. Every last stride is 1, and V's size 2**n."""
+    (_, heads, k_dim), (_, page_size, kv_heads, v_dim) = q.shape, v_pages.shape
+    vectors = plan.most_partials * plan.tokens_per_request * heads
+    partials = Partials(q.new_empty(vectors, v_dim), q.new_empty(vectors, dtype=torch.float32))
+    tiling = choose_tiling(k_dim, plan.tokens_per_request * heads // kv_heads)
+    launch(
+        _attend_to_prefixes, (plan.most_items, kv_heads),
+        *partials, q, as_bytes(k_pages), as_bytes(v_pages),
+        plan.items, plan.num_items, plan.order, qo_indptr, indptr, indices,
+        plan.tokens_per_request, scale, soft_cap,
+        *q.stride()[:2], *k_pages.stride()[:3], *v_pages.stride()[:3],
+        PAGE_SIZE=page_size, GROUP_SIZE=heads // kv_heads, K_DIM=k_dim, V_DIM=v_dim,
+        BLOCK_DIM=power_of_two(k_dim), **tiling._asdict(),
+    )  # fmt: skip
+    return partials
+
+
+def merge_prefixes(
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    partials: Partials,
+    qo_indptr: torch.Tensor,
+    plan: CascadePlan,
+    v_scale: float,
+) -> None:
+    """`out` and `lse` are contiguous, and hold the suffixes'. Ungrouped requests keep theirs."""
+    _, heads, head_dim = out.shape
+    launch(
+        _merge_prefixes, (len(plan.order) * plan.tokens_per_request, heads),
+        out, lse, *partials, plan.num_partials, plan.requests, qo_indptr,
+        plan.tokens_per_request, v_scale,
+        DIM=head_dim, PARTIALS=_MERGED_NUMBERS // head_dim, num_warps=1,
+    )  # fmt: skip

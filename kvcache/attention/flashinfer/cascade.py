@@ -1,0 +1,91 @@
+"""Cascade attention: our kernel attends to the prefixes that requests share, FA2 to the rest."""
+
+from typing import NamedTuple
+
+import torch
+
+from slotwise.kernels.cascade import attend_to_prefixes, max_group, merge_prefixes
+from slotwise.kernels.cascade_plan import CascadePlan, array_sizes, write_cascade_plan
+from slotwise.kernels.launch import ceil_div
+from slotwise.kvcache.attention.batch import Batch
+from slotwise.kvcache.attention.flashinfer.base import Resources, Workspace
+from slotwise.kvcache.attention.flashinfer.fa2 import DevicePlanned
+from slotwise.kvcache.attention.layer import Layer, Scales
+from slotwise.kvcache.attention.pools import Pools, token_major
+from slotwise.kvcache.metadata import FlashInferKvMetadata
+
+
+class _Parts(NamedTuple):
+    prefixes: CascadePlan | None  # None if the host can tell that no two requests fit a tile
+    suffixes: Batch
+
+
+def serves(layer: Layer, resources: Resources) -> bool:
+    """Every query must see the whole prefix, and a tile must hold two requests."""
+    has_room = max_group(layer.spec.head_dim, layer.group_size) > 1 and resources.budget(layer) > 0
+    return has_room and layer.spec.reach is None and resources.kernels_name == "triton"
+
+
+class Cascade(DevicePlanned):
+    """Two more launches a step find the groups, and two more a layer serve their prefixes.
+
+    It takes every step that is not a prefill, so that one warm-up sets it up for all of them.
+    """
+
+    def __init__(self, layer: Layer, resources: Resources) -> None:
+        super().__init__(layer, resources)
+        self._plans = Workspace(resources.device)
+
+    def reserve(self, batch: Batch) -> None:
+        super().reserve(self._parts(batch).suffixes)
+
+    def _prepare(self, batch: Batch) -> None:
+        prefixes, suffixes = self._parts(batch)
+        if prefixes:
+            sizes = batch.num_tokens, self._layer.page_size
+            write_cascade_plan(batch.qo_indptr, batch.metadata.arrays, *sizes, prefixes)
+        super()._prepare(suffixes)
+
+    def _run(
+        self,
+        batch: Batch,
+        q: torch.Tensor,
+        pools: Pools,
+        scales: Scales,
+        out: torch.Tensor,
+        lse: torch.Tensor | None,
+    ) -> None:
+        layer, (prefixes, suffixes) = self._layer, self._parts(batch)
+        if not prefixes:
+            super()._run(suffixes, q, pools, scales, out, lse)
+            return
+        indptr, indices, _ = batch.metadata.arrays
+        partials = attend_to_prefixes(
+            q, *token_major(pools, layer.layout), batch.qo_indptr, indptr, indices, prefixes,
+            scales.softmax * scales.k, layer.spec.soft_cap,
+        )  # fmt: skip
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if lse is None else lse
+        super()._run(suffixes, q, pools, scales, out, lse)
+        merge_prefixes(out, lse, partials, batch.qo_indptr, prefixes, scales.v)
+
+    def _parts(self, batch: Batch) -> _Parts:
+        if self not in batch.plans:
+            batch.plans[self] = self._lay_out_parts(batch)
+        return batch.plans[self]
+
+    def _lay_out_parts(self, batch: Batch) -> _Parts:
+        # The memory is taken in any case, for a later batch of this size that a capture may hold.
+        sizes = array_sizes(batch.num_rows, self._budget)
+        aligned = [ceil_div(size, 4) * 4 for size in sizes]
+        memory = self._plans.at_least(4 * sum(aligned)).view(torch.int32)
+        queries = max(batch.max_query_len, 1)
+        fitting = max_group(self._layer.spec.head_dim, queries * self._layer.group_size)
+        if batch.is_prefill or min(fitting, batch.num_rows) < 2:
+            return _Parts(None, batch.unplanned())
+
+        arrays = memory[: sum(aligned)].split(aligned)
+        arrays = (array[:size] for array, size in zip(arrays, sizes, strict=True))
+        plan = CascadePlan._make([*arrays, queries, fitting, self._budget])
+        csr = plan.suffix_indptr, batch.metadata.paged_kv_indices, plan.suffix_last_page_len
+        metadata = FlashInferKvMetadata(*csr, self._layer.page_size)
+        return _Parts(plan, batch.unplanned(metadata=metadata))
