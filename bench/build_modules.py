@@ -35,12 +35,13 @@ XQA = {
     "xqa-64-group-3": (BF16, BF16, 16, 64, 3, False),
 }
 LATENT = BF16, BF16, BF16, torch.int32, 512, 64, False
-REHEARSED = ("head-64", "xqa-64-group-3")
+REHEARSED = ("head-64", "xqa-64-group-3", "cascade")
 
 
 def builders():
     """By name and kind. The samplers and FA3 come first, since they take the longest."""
     load_flashinfer()
+    from flashinfer.cascade import get_cascade_module
     from flashinfer.mla._core import get_batch_mla_module
     from flashinfer.page import get_page_module
     from flashinfer.prefill import get_batch_prefill_module
@@ -59,7 +60,7 @@ def builders():
         found["latent", kernel] = partial(get_batch_mla_module, kernel, *LATENT)
     for name, options in XQA.items():
         found[name, "decode"] = partial(get_xqa_module, *options, options[0], 1)
-    return found | {("page", "append"): get_page_module}
+    return found | {("page", "append"): get_page_module, ("cascade", "merge"): get_cascade_module}
 
 
 def build(name, builder):

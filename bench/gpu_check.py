@@ -234,7 +234,7 @@ def run_stages(run, paths, slow):
     saving = f"--benchmark-storage={run.results / 'kernels'}", f"--benchmark-save={run.name}"
     kernels = (f"{KERNELS}/{file.name}" for file in (ROOT / KERNELS).glob("test_*.py"))
     if files := sorted(file for file in kernels if chosen(file) and file != SAMPLING):
-        run.build("head-128", "xqa-128", "latent", "page")
+        run.build("head-128", "xqa-128", "latent", "page", "cascade")
         run.pytest(KERNELS, files, saving)
     if chosen(SAMPLING):
         run.build("sampling")

@@ -1,5 +1,6 @@
 """A batch as an engine with its own pool would hold it, and what attention must make of it."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from bench.kernels.setting import COPIES
-from bench.peers import DTYPE, PAGE_SIZE, scratch
+from bench.peers import DTYPE, PAGE_SIZE, pinned, scratch
 from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import LayerSpec, PagedAttention
@@ -101,3 +102,59 @@ class PagedBatch:
 
     def _k_and_v(self):
         return self.pages
+
+
+class SharedPrefixBatch(PagedBatch):
+    """Decoding requests, in groups. Only whole pages are shared.
+
+    A request's keys are the root that all share, its group's prefix, and its own suffix.
+    """
+
+    def __init__(self, shape, device, shuffled):
+        groups, requests = shape["groups"], shape["requests"]
+        root_len, prefix_len = shape.get("root_len", 0), shape.get("prefix_len", 0)
+        kv_len = root_len + prefix_len + shape["suffix_len"]
+        super().__init__(shape | {"batch": groups * requests, "kv_len": kv_len}, device)
+        self.root_pages = root_len // PAGE_SIZE
+        self._shared_pages, self._requests = (root_len + prefix_len) // PAGE_SIZE, requests
+        table = self.page_table.view(groups, requests, -1)
+        table[:, 1:, : self._shared_pages] = table[:, :1, : self._shared_pages].clone()
+        table[1:, :, : self.root_pages] = table[:1, :, : self.root_pages].clone()
+        if shuffled:
+            order = np.random.default_rng(0).permutation(groups * requests)
+            self.page_table = self.page_table[order.tolist()]
+        self.metadata.paged_kv_indices.copy_(self.page_table.flatten())
+        self._page_ids = [self.page_table]
+
+    @property
+    def kv_bytes(self):
+        return len(self.page_table.unique()) * 2 * self.pages[0][0].nbytes
+
+    def levels(self, with_root):
+        """`qo_indptr` and the CSR arrays of each level of a cascade, if the rows are not shuffled.
+
+        FlashInfer's `plan` reads all but the indices on the host, so those are there, and pinned.
+        """
+        rows, width = self.page_table.shape
+        spans = itertools.pairwise([0, self.root_pages * with_root, self._shared_pages, width])
+        cuts = zip([rows, self._requests, 1], spans, strict=True)
+        return [self._level(sharers, start, end) for sharers, (start, end) in cuts if start < end]
+
+    @contextlib.contextmanager
+    def on_one_page(self):
+        """The page table and the levels name only page 0, so a plan made here is a wrong one."""
+        kept = [ids.clone() for ids in self._page_ids]
+        for ids in self._page_ids:
+            ids.zero_()
+        yield
+        for ids, before in zip(self._page_ids, kept, strict=True):
+            ids.copy_(before)
+
+    def _level(self, sharers, start, end):
+        """These columns of the page table, which each run of so many rows has in common."""
+        pages = self.page_table[::sharers, start:end]
+        self._page_ids.append(indices := pages.flatten().clone())
+        nth = torch.arange(len(pages) + 1)
+        qo_indptr, indptr = (pinned(len(nth)).copy_(nth * step) for step in (sharers, end - start))
+        last_page_len = min(self.kv_lens[0] - (end - 1) * PAGE_SIZE, PAGE_SIZE)
+        return qo_indptr, indptr, indices, pinned(len(pages)).fill_(last_page_len)

@@ -13,7 +13,7 @@ import torch
 from bench.compare import OURS
 from bench.conftest import PACKAGES, hardware
 from bench.kernels import ratios
-from bench.kernels.setting import CALLS, GPU_PATH, ROUNDS, SMALL
+from bench.kernels.setting import CALLS, GPU_PATH, ROUNDS, small
 from bench.peers import recorded
 from bench.rehearsal import rehearsing
 from tests.conftest import HAS_GPU
@@ -25,6 +25,10 @@ OPTIONS = {
     "qo_heads": "query heads",
     "kv_heads": "KV heads",
     "head_dim": "size of a head",
+    "groups": "groups of requests that share a prefix",
+    "requests": "requests of each such group",
+    "prefix_len": "keys that a group shares",
+    "suffix_len": "keys of each request after its group's prefix",
     "vocab_size": "logits of each token",
     "experts": "experts in a MoE layer",
     "top_k": "experts that each token chooses",
@@ -52,9 +56,7 @@ def pytest_generate_tests(metafunc):
     given = {name: size for name in OPTIONS if (size := metafunc.config.getoption(name))}
     shapes = {}
     for default in metafunc.definition.get_closest_marker("shapes").args:
-        shape = dict(default)
-        if rehearsing() or not HAS_GPU:
-            shape |= {name: min(shape[name], SMALL[name]) for name in SMALL.keys() & shape}
+        shape = small(default) if rehearsing() or not HAS_GPU else dict(default)
         shape |= {name: given[name] for name in given.keys() & shape}
         if "kv_len" in given:
             shape.pop("spread", None)
@@ -97,6 +99,7 @@ def clock_for_one_call():
 def measure(request, benchmark, device):
     """`measure(call, is_right, ...)`, where `is_right` is given the last call's result.
 
+    `plan` comes once before each round's calls, outside their graph, and is timed with them.
     `reset` comes before each round that is checked, so that no earlier call can pass for it.
     A call does `flops` operations, or else must move `nbytes`. A peer's `target` is the most that
     our time on a GPU may be, as a multiple of its own.
@@ -108,7 +111,7 @@ def measure(request, benchmark, device):
     work = " ".join([request.node.originalname.removeprefix("test_"), *params.values()])
 
     def check_and_time(
-        call, is_right, *, reset=None, nbytes=0, flops=0, in_graph=True, target=None
+        call, is_right, *, plan=None, reset=None, nbytes=0, flops=0, in_graph=True, target=None
     ):
         results = []
 
@@ -121,6 +124,8 @@ def measure(request, benchmark, device):
         run = recorded(queue, device) if in_graph and GPU_PATH else queue
 
         def one_round():
+            if plan:
+                plan()
             run()
             if HAS_GPU:
                 torch.cuda.synchronize()

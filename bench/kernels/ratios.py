@@ -34,4 +34,4 @@ def against(ours, peer):
         return text
     best, worst = ours["q1"] / theirs["q3"], ours["q3"] / theirs["q1"]
     verdict = "met" if worst <= target else "missed" if best > target else "inconclusive"
-    return f"{text} (≤ {target:g}: {verdict})"
+    return f"{text} (≤ {target:.3g}: {verdict})"

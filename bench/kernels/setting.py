@@ -22,6 +22,12 @@ DECODE_SHAPES = [
 # With no GPU, no default is larger than these.
 SMALL = {"batch": 3, "kv_len": 140, "qo_len": 32, "qo_heads": 6, "kv_heads": 2, "head_dim": 64}
 SMALL |= {"vocab_size": 4096, "experts": 4, "top_k": 2, "hidden_size": 128, "intermediate_size": 32}
+# With fewer shared keys, the emulated H100 would find that a step gains nothing from its groups.
+SMALL |= {"groups": 2, "requests": 16, "root_len": 32, "prefix_len": 1216, "suffix_len": 20}
+
+
+def small(shape):
+    return {name: min(size, SMALL[name]) if name in SMALL else size for name, size in shape.items()}
 
 
 def sides(*peers, on_gpu=()):

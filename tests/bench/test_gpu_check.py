@@ -147,6 +147,7 @@ class TestCommands:
         ran = check.ran
         assert ran[:2] == [[gpu_check.HEADLINE], [gpu_check.AGAINST_STOCK]]
         assert check.built[:2] == ["head-64", "xqa-64"]
+        assert "cascade" in check.built
         assert len(set(check.built)) == len(check.built)
         assert check("benchmarks") == 0
         assert check.built == ["head-64"]

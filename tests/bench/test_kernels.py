@@ -34,6 +34,7 @@ def test_a_saved_run_at_ones_own_shape_compares_with_a_second(tmp_path, monkeypa
     cases = json.loads(saved.read_text())["benchmarks"]
     works = {case["name"].partition("[")[0].removeprefix("test_") for case in cases}
     assert works >= {"csr", "plan", "append", "decode", "prefill", "mla", "sampling", "moe"}
+    assert works >= {"cascade_run", "cascade_step"}
     (decode,) = (case for case in cases if case["name"].startswith("test_decode"))
     assert decode["group"] == "decode: batch=3,kv_len=70,qo_heads=4,kv_heads=2,head_dim=32"
     k_and_v = 3 * 70 * 2 * 2 * 32 * 2
