@@ -7,7 +7,8 @@ HOST_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 TEST := OMP_NUM_THREADS=1 PYTEST_XDIST_AUTO_NUM_WORKERS=2
 PYTEST := -m pytest -q -n auto -m "not verbs"
 EMULATED := tests/emulator tests/kernels tests/kvcache tests/serving/test_flashinfer.py tests/test_docs.py \
-	tests/serving/streaming/test_cached_experts.py tests/serving/engine/test_counts.py
+	tests/serving/streaming/test_cached_experts.py tests/serving/engine/test_counts.py \
+	tests/bench/test_cascade_shapes.py
 ON_FLOORS := tests/kernels/test_compile.py tests/kernels/test_moe_compiles.py tests/kernels/test_schedule.py \
 	tests/kvcache/attention/flashinfer tests/kvcache/test_graph.py tests/serving/models \
 	tests/serving/drop_in/test_attach.py tests/serving/engine/test_engine.py \
@@ -99,7 +100,8 @@ sweep: .venv/installed
 	$(BIN)/python -m tests.sweep $(ARGS)
 
 counts: .venv/installed
-	$(BIN)/python -m pytest -q --emulated --counts tests/kernels/test_counts.py tests/serving/engine/test_counts.py
+	$(BIN)/python -m pytest -q --emulated --counts tests/kernels/test_counts.py \
+		tests/kvcache/attention/flashinfer/test_cascade_counts.py tests/serving/engine/test_counts.py
 
 bench: .venv/installed
 	$(BIN)/python -m pytest -q -s --timeout 0 -m "not sweep" $(or $(ARGS),bench)

@@ -14,7 +14,7 @@ from slotwise.kernels.launch import ceil_div, interpreting, launch
 FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
 _SATURATES_ABOVE = tl.constexpr(464.0)  # up to here, 448 is only the nearest value
-_IS_COMPILED = tl.constexpr(not interpreting())
+IS_COMPILED = tl.constexpr(not interpreting())
 
 
 def tile(head_dim: int) -> tuple[int, int]:
@@ -30,7 +30,7 @@ def _e4m3_bits(values):
     Triton's own cast does not compile below sm_89. It rounds otherwise in the interpreter, and
     Triton 3.6 rounds twice on sm_89.
     """
-    if _IS_COMPILED and tl.target_info.cuda_capability_geq(8, 9):
+    if IS_COMPILED and tl.target_info.cuda_capability_geq(8, 9):
         code = tl.inline_asm_elementwise(
             "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; "
             "cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }",

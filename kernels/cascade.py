@@ -11,20 +11,19 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.append import as_bytes
+from slotwise.kernels.append import IS_COMPILED, as_bytes
 from slotwise.kernels.cascade_plan import ITEM_FIELDS, MAX_GROUP, REQUEST_FIELDS, CascadePlan
 from slotwise.kernels.launch import launch, power_of_two
+from slotwise.kernels.unpack import e4m3_over_256
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_FP8_SHRINKS_BY = tl.constexpr(256.0)  # when its bits are read as fp16
 _MERGED_NUMBERS = 1024  # that a warp merges at once
 
 
 class Tiling(NamedTuple):
     TILE: int  # query vectors: a group's tokens, times the query heads of one KV head
-    KEYS: int
     num_warps: int
-    num_stages: int
+    num_stages: int  # With three, page ids are fetched ahead of the keys that they locate.
 
 
 class Partials(NamedTuple):
@@ -40,10 +39,10 @@ def choose_tiling(head_dim: int, packed_queries: int) -> Tiling:
     The tiles keep their sums in registers, and fit the 99 KiB of shared memory that sm_86 has.
     """
     if head_dim > 256:
-        return Tiling(32, 32, 8, 1)
+        return Tiling(32, 8, 1)
     if head_dim > 128:
-        return Tiling(64, 32, 8, 2)
-    return Tiling(128, 64, 8, 2) if packed_queries > 8 else Tiling(64, 64, 4, 2)
+        return Tiling(64, 8, 3)
+    return Tiling(128, 8, 3) if packed_queries > 8 else Tiling(64, 4, 3)
 
 
 def max_group(head_dim: int, packed_queries: int) -> int:
@@ -52,13 +51,15 @@ def max_group(head_dim: int, packed_queries: int) -> int:
 
 
 @triton.jit
-def _load_vectors(starts, wanted, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
-    """FP8 comes as bytes, and is moved into fp16's fields, which works before sm_89 too."""
+def _load_vectors(starts, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """FP8 comes as bytes, since Triton has no such type before sm_89, and leaves as fp16."""
     dim = tl.arange(0, BLOCK_DIM)[None, :]
-    vectors = tl.load(starts[:, None] + dim, wanted[:, None] & (dim < DIM), 0)
+    vectors = tl.load(starts[:, None] + dim, dim < DIM, 0)
     if vectors.dtype == tl.uint8:
-        bits = vectors.to(tl.int8, bitcast=True).to(tl.int16) << 7
-        vectors = (bits & ~0x4000).to(tl.float16, bitcast=True)
+        if IS_COMPILED and tl.target_info.cuda_capability_geq(8, 9):
+            vectors = vectors.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        else:
+            vectors = e4m3_over_256(vectors) * 256
     return vectors
 
 
@@ -72,7 +73,7 @@ def _attend_to_prefixes(
     q_token_stride, q_head_stride, k_page_stride, k_offset_stride, k_head_stride,
     v_page_stride, v_offset_stride, v_head_stride,
     PAGE_SIZE: tl.constexpr, GROUP_SIZE: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr, TILE: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     if tl.program_id(0) >= tl.load(num_items):
         return
@@ -87,30 +88,33 @@ def _attend_to_prefixes(
     request = tl.load(members + member, member < size, 0)
     token = tl.load(qo_indptr + request) + nth_token % tokens_per_request
     is_query = (member < size) & (token < tl.load(qo_indptr + request + 1))
-    q += token.to(tl.int64) * q_token_stride + head * q_head_stride
-    queries = _load_vectors(q, is_query, K_DIM, BLOCK_DIM)
+    q += (token * is_query).to(tl.int64) * q_token_stride + head * q_head_stride
+    queries = _load_vectors(q, K_DIM, BLOCK_DIM)
 
+    # Before Hopper, tensor cores take K and V from registers, which have room for fewer.
+    FROM_HOPPER: tl.constexpr = IS_COMPILED and tl.target_info.cuda_capability_geq(9, 0)
+    KEYS: tl.constexpr = 64 if FROM_HOPPER and K_DIM <= 128 else 32
     k_pages += kv_head * k_head_stride
     v_pages += kv_head * v_head_stride
-    growth: tl.constexpr = _FP8_SHRINKS_BY if k_pages.dtype.element_ty == tl.uint8 else 1.0
-    scale *= growth
     log2_scale = _LOG2_E * (scale if soft_cap is None else soft_cap)
     top = tl.full((TILE,), -math.inf, tl.float32)
     total, result = tl.zeros((TILE,), tl.float32), tl.zeros((TILE, V_DIM), tl.float32)
     for done in range(0, keys, KEYS):
-        listed = tl.arange(0, KEYS) < keys - done
-        key = (first_key + done + tl.arange(0, KEYS)).to(tl.uint32)
-        page = tl.load(pages + key // PAGE_SIZE, listed, 0).to(tl.int64)
+        # Past the end, the last key is read again. A mask would take more registers.
+        nth = done + tl.arange(0, KEYS)
+        key = (first_key + tl.minimum(nth, keys - 1)).to(tl.uint32)
+        page = tl.load(pages + key // PAGE_SIZE).to(tl.int64)
         offset = (key % PAGE_SIZE).to(tl.int64)
-        k_starts = k_pages + page * k_page_stride + offset * k_offset_stride
-        v_starts = v_pages + page * v_page_stride + offset * v_offset_stride
-        k = _load_vectors(k_starts, listed, K_DIM, BLOCK_DIM).to(queries.dtype)
-        v = _load_vectors(v_starts, listed, V_DIM, V_DIM)
+        starts = page * k_page_stride + offset * k_offset_stride
+        k = _load_vectors(k_pages + starts, K_DIM, BLOCK_DIM).to(queries.dtype)
+        if K_DIM != V_DIM:
+            starts = page * v_page_stride + offset * v_offset_stride
+        v = _load_vectors(v_pages + starts, V_DIM, V_DIM)
 
         logits = tl.dot(queries, k.T)
         if soft_cap is not None:  # This is tanh, which Triton's interpreter lacks.
             logits = 1 - 2 / (1 + tl.exp2(logits * (2 * _LOG2_E * scale / soft_cap)))
-        logits = tl.where(listed[None, :], logits, -math.inf)
+        logits = tl.where(nth[None, :] < keys, logits, -math.inf)
         new_top = tl.maximum(top, tl.max(logits, 1) * log2_scale)
         weights, kept = tl.exp2(logits * log2_scale - new_top[:, None]), tl.exp2(top - new_top)
         result = tl.dot(weights.to(v.dtype), v, result * kept[:, None])
@@ -118,7 +122,7 @@ def _attend_to_prefixes(
 
     heads = tl.num_programs(1) * GROUP_SIZE
     partial = (tl.load(item + 4).to(tl.int64) * tokens_per_request + nth_token) * heads + head
-    result *= (growth / total)[:, None]
+    result *= (1 / total)[:, None]
     partial_out += partial[:, None] * V_DIM + tl.arange(0, V_DIM)[None, :]
     tl.store(partial_out, result.to(partial_out.dtype.element_ty), is_query[:, None])
     tl.store(partial_lse + partial, top + tl.log2(total), is_query)
@@ -171,7 +175,10 @@ def attend_to_prefixes(
     scale: float,
     soft_cap: float | None,
 ) -> Partials:
-    """Pools are indexed `[page, offset, head, dim]`. Every last stride is 1, and V's size 2**n."""
+    """Pools are indexed `[page, offset, head, dim]`, with equal strides if they are of one size.
+
+    Every last stride is 1, and V's size is a power of two.
+    """
     (_, heads, k_dim), (_, page_size, kv_heads, v_dim) = q.shape, v_pages.shape
     vectors = plan.most_partials * plan.tokens_per_request * heads
     partials = Partials(q.new_empty(vectors, v_dim), q.new_empty(vectors, dtype=torch.float32))

@@ -30,7 +30,7 @@ _CHUNK_ALIGNMENT = tl.constexpr(64)
 _MOST_ROUNDS = tl.constexpr(8)
 # A sort key has 63 bits: two positions, a number of pages, and a page's id modulo `_NO_PAGE`.
 _MOST_PAGES, _NO_PAGE = tl.constexpr(2**22 - 1), tl.constexpr(2**21 - 1)
-_COMPARED = 1024
+_COMPARED = 512
 
 ITEM_FIELDS, REQUEST_FIELDS = tl.constexpr(5), tl.constexpr(5)
 
@@ -175,7 +175,7 @@ def _write_items(
         is_member = lane < size
         request = requests + REQUEST_FIELDS * tl.load(order + end + lane, is_member, 0)
         tl.store(request, prefix, is_member)
-        tl.store(request + 1, tl.load(order + end + (lane == 0), is_member & (size > 1)), is_member)
+        tl.store(request + 1, tl.load(order + end + tl.where(lane == 0, size - 1, 0)), is_member)
         tl.store(request + 2, size, is_member)
         tl.store(request + 3, chunks, is_member)
         tl.store(request + 4, num_partials + lane, is_member)
@@ -285,10 +285,11 @@ def write_cascade_plan(
         plan.tokens_per_request, plan.max_group, plan.budget,
         *(ceil_div(tokens, page_size) for tokens in thresholds),
         ROWS=SORTED, LANES=MAX_GROUP,
+        maxnreg=255,  # There is one block, so sparing registers would only spill them.
     )  # fmt: skip
     launch(
         _write_suffixes, (batch_size,),
         plan.num_partials, plan.suffix_indptr, plan.suffix_last_page_len,
         plan.requests, plan.num_items, *csr, page_size,
-        BLOCK=_COMPARED,
+        BLOCK=_COMPARED, num_warps=2,
     )  # fmt: skip

@@ -304,7 +304,7 @@ def _halves(words, DTYPE: tl.constexpr):
 @triton.jit
 def _scales(stored, SCHEME: tl.constexpr):
     if SCHEME == "nvfp4":
-        scales = _e4m3_over_256(stored).to(tl.float32) * 256
+        scales = e4m3_over_256(stored).to(tl.float32) * 256
     elif SCHEME == "mxfp4":
         scales = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
@@ -313,6 +313,6 @@ def _scales(stored, SCHEME: tl.constexpr):
 
 
 @triton.jit
-def _e4m3_over_256(codes):
+def e4m3_over_256(codes):
     bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7  # the sign is in bits 15 and 14
     return (bits & ~0x4000).to(tl.float16, bitcast=True)

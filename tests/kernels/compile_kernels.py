@@ -20,6 +20,8 @@ from triton.backends.compiler import GPUTarget
 from slotwise.kernels import launch
 from slotwise.kernels.accept import Texts, accept
 from slotwise.kernels.append import FP8, append
+from slotwise.kernels.cascade import attend_to_prefixes, merge_prefixes
+from slotwise.kernels.cascade_plan import CascadePlan, array_sizes, write_cascade_plan
 from slotwise.kernels.checksum import checksum
 from slotwise.kernels.chunk_csr import write_chunk_csr
 from slotwise.kernels.csr import empty_csr
@@ -117,6 +119,27 @@ def serve():
     speculate()
     other_layers()
     plan()
+    cascade()
+
+
+def cascade():
+    """Each size of head has a tile, and small heads another for drafts. FP8 has a soft cap too."""
+    for rows, tokens, dim, kv_dtype, soft_cap in (
+        (2, 1, 128, torch.bfloat16, None),
+        (16, 2, 128, torch.bfloat16, None),
+        (37, 3, 128, torch.bfloat16, None),
+        (1040, 4, 128, torch.bfloat16, None),
+        (2, 1, 128, FP8, 50.0),
+        (2, 1, 256, torch.bfloat16, None),
+        (2, 1, 512, torch.bfloat16, None),
+    ):
+        q, pool = torch.zeros(rows, 8, dim).bfloat16(), torch.zeros(1, 16, 2, dim).to(kv_dtype)
+        csr = [array[rows % 2 :] for array in empty_csr(rows + rows % 2, 64, "cpu")]
+        arrays = (torch.zeros(size).int() for size in array_sizes(rows, rows))
+        groups = CascadePlan(*arrays, tokens, tokens + 1, rows)
+        write_cascade_plan(csr[0], csr, rows * tokens, rows, groups)
+        partials = attend_to_prefixes(q, pool, pool, csr[0], *csr[:2], groups, 1.0, soft_cap)
+        merge_prefixes(q, torch.zeros(rows + 1)[rows % 2 :], partials, csr[0], groups, 1.0)
 
 
 def other_layers():

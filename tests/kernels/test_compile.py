@@ -11,6 +11,7 @@ KERNELS = {
     "_copy_if_shared", "_scan_logits", "_pick_token", "_scan_groups", "_find_cutoffs", "_accept",
     "_write_work_list", "_write_chunk_csr", "_apply_sinks", "_write_schedule", "_zero_padding",
     "_penalize", "_checksum", "_find_matches", "_write_drafts",
+    "_find_groups", "_write_suffixes", "_attend_to_prefixes", "_merge_prefixes",
 }  # fmt: skip
 
 
@@ -29,12 +30,15 @@ def test_kernels_compile_once_without_spills_and_move_128_bits(capability, pytes
         "_write_csr": 4,
         "_scan_logits": 3,  # one for each mode of sampling
         "_pick_token": 2,
+        "_attend_to_prefixes": 5,
+        "_merge_prefixes": 3,
     }
     assert [name for name, each in found.items() if any(v["spilled_bytes"] for v in each)] == []
     movers = "_append", "_gather", "_copy_if_shared", "_apply_sinks"
     for variant in (variant for name in movers for variant in found[name]):
         assert {"ld128", "st128"} <= set(variant["accesses"])
         assert [access for access in variant["accesses"] if "st" in access] == ["st128"]
+    assert max(variant["shared_bytes"] for variant in found["_attend_to_prefixes"]) <= 99 * 1024
     readers = "_scan_logits", "_scan_groups", "_find_cutoffs", "_checksum"
     for variant in (variant for name in readers for variant in found[name]):
         assert "ld128" in variant["accesses"]

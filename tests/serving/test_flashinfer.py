@@ -12,7 +12,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from slotwise.kernels.sets import KERNEL_SETS
-from slotwise.kvcache.attention.flashinfer import choice, private
+from slotwise.kvcache.attention.flashinfer import base, cascade, choice, private
 from slotwise.serving import Engine, attach
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
 from tests.serving.tiny import assert_nothing_leaked, left_padded, random_prompts, tiny_model
@@ -50,18 +50,18 @@ def bf16_model(device, family="llama"):
 
 
 @torch.no_grad()
-def stock_logprobs(outputs, device, family="llama"):
+def stock_logprobs(prompts, outputs, device, family):
     """Those of every token at each place of each output, given the text before it."""
     reference, found = bf16_model(device, family).float(), []
-    for prompt, output in zip(PROMPTS, outputs, strict=True):
+    for prompt, output in zip(prompts, outputs, strict=True):
         logits = reference(torch.tensor([prompt + output[:-1]], device=device)).logits
         found.append(logits[0, len(prompt) - 1 :].log_softmax(-1))
     return torch.stack(found).cpu()
 
 
-def assert_right(outputs, logprobs, device, family="llama", is_fp8=False):
+def assert_right(outputs, logprobs, device, family="llama", is_fp8=False, prompts=PROMPTS):
     """`logprobs` are those of the chosen tokens, if they are known."""
-    stock = stock_logprobs(outputs, device, family)
+    stock = stock_logprobs(prompts, outputs, device, family)
     chosen = stock.gather(2, torch.tensor(outputs)[..., None])[..., 0]
     if logprobs is not None:
         error = (chosen - torch.as_tensor(logprobs)).abs().max()
@@ -69,8 +69,8 @@ def assert_right(outputs, logprobs, device, family="llama", is_fp8=False):
     assert (stock.amax(2) - chosen).max() < (0.5 if is_fp8 else 0.1), "a token is far from the best"
 
 
-def generate(engine):
-    requests = [engine.submit(prompt, NEW_TOKENS, logprobs=True) for prompt in PROMPTS]
+def generate(engine, prompts=PROMPTS):
+    requests = [engine.submit(prompt, NEW_TOKENS, logprobs=True) for prompt in prompts]
     while engine.busy:
         engine.step()
     assert "torch" not in engine.cache.attention_backends
@@ -141,6 +141,26 @@ def test_the_engine_with_drafts(device):
     engine = Engine(bf16_model(device), num_pages=32, max_batch=4, burst=2, draft_tokens=3)
     assert_right(*generate(engine), device)
     assert engine.stats.accepted_draft_tokens
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 3])
+def test_the_engine_cascades_over_a_system_prompt(device, monkeypatch, draft_tokens):
+    """On a GPU of four multiprocessors, so short a prompt is worth it."""
+    monkeypatch.setattr(base, "count_multiprocessors", lambda _: 4)
+    system, *questions = random_prompts(400, 1, 2, 9, 30)
+    prompts = [system + question for question in questions]
+    sizes = {"num_pages": 64, "max_batch": 4, "draft_tokens": draft_tokens}
+    engine = Engine(bf16_model(device), cascade=True, **sizes)
+    engine.warm_up()
+    assert_right(*generate(engine, prompts), device, prompts=prompts)
+    assert engine.cache.attention_backends == ["flashinfer-cascade", "flashinfer-prefill"]
+
+    # A graph holds the merge, so only a new engine can do without it.
+    monkeypatch.setattr(choice, "failure", lambda *_: None)
+    monkeypatch.setattr(cascade, "merge_prefixes", lambda *_: None)
+    results = generate(Engine(bf16_model(device), cascade=True, **sizes), prompts)
+    with pytest.raises(AssertionError, match="the log-probabilities differ"):
+        assert_right(*results, device, prompts=prompts)
 
 
 def test_a_penalty_and_suppressed_tokens_in_replayed_steps_with_drafts(device):

@@ -17,6 +17,7 @@ from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.attention.flashinfer import fa2
 from slotwise.kvcache.attention.flashinfer.base import Backend, Resources, host_csr
+from slotwise.kvcache.attention.flashinfer.cascade import Cascade
 from slotwise.kvcache.attention.layer import Layer, Scales
 from slotwise.kvcache.attention.pools import Pools, token_major
 from slotwise.kvcache.attention.torch_attention import torch_attention
@@ -57,7 +58,7 @@ class _Step(NamedTuple):
     queries: tuple[int, ...]
     lengths: tuple[int, ...]
     is_ragged: bool = False  # only the device knows the queries, and two tokens of padding follow
-    fills_gpu: bool = False  # it is planned as if for a GPU of two thread blocks a KV head
+    multiprocessors: int = 0  # it is planned as if for a GPU with so many a KV head
 
 
 def failure(backend_type: type[Backend], layer: Layer, resources: Resources) -> str | None:
@@ -83,7 +84,6 @@ def errors(
 ) -> Iterator[tuple[tuple[int, ...], float]]:
     """Each step's lengths, and its worst token's error as a share of that token's norm."""
     device, num_pages = resources.device, ceil_div(_POOL_TOKENS, layer.page_size) + 4
-    small_gpu = Resources(device, resources.kernels_name, layer.spec.num_kv_heads)
     backend = backend_type(layer, resources)
     for step in _steps(backend_type, layer):
         tokens = sum(step.queries) + 2 * step.is_ragged
@@ -98,7 +98,9 @@ def errors(
             batch = batch.unplanned(qo_indptr_cpu=None, is_prefill=False, num_tokens=tokens)
         elif len(set(step.queries)) == 1:
             batch = batch.unplanned(is_prefill=False)
-        tried = backend_type(layer, small_gpu) if step.fills_gpu else backend
+        tried = backend
+        if pretended := step.multiprocessors * layer.spec.num_kv_heads:
+            tried = backend_type(layer, Resources(device, resources.kernels_name, pretended))
         out = torch.full_like(wanted, torch.nan, dtype=q.dtype)
         difference = (tried.run(batch, *inputs, out) - wanted).flatten(1).norm(dim=1)
         shares = difference / wanted.flatten(1).norm(dim=1).clamp(min=1e-30)
@@ -117,7 +119,16 @@ def _steps(backend_type: type[Backend], layer: Layer) -> list[_Step]:
         drafts = 32 // layer.group_size + 1
         steps.append(_Step((drafts, 0, 2), (drafts + 127, 5, 0), is_ragged=True))
     if issubclass(backend_type, fa2.DevicePlanned) and backend_type.splits:
-        steps += steps[0]._replace(fills_gpu=True), mixed._replace(is_ragged=True, fills_gpu=True)
+        filling = steps[0], mixed._replace(is_ragged=True)
+        steps += (step._replace(multiprocessors=1) for step in filling)
+    if issubclass(backend_type, Cascade):
+        # Rows of one length list the same pages. On a small GPU, so short a prefix is worth it.
+        drafts = 8 // layer.group_size + 1
+        length = ceil_div(long, layer.page_size) * layer.page_size + drafts
+        steps += (
+            _Step((1, 1, 1, 1), (length, 0, length, 129), multiprocessors=4),
+            _Step((1, drafts, 1), (129, length, length), is_ragged=True, multiprocessors=1),
+        )
     return steps
 
 

@@ -68,7 +68,9 @@ def pretend_card() -> Iterator[None]:
             is_current_stream_capturing=graphs.capturing,
         ),
         mock.patch.multiple(torch, empty=_unpinned(torch.empty), zeros=_unpinned(torch.zeros)),
-        mock.patch.multiple(torch.Tensor, pin_memory=torch.clone, is_pinned=lambda tensor: True),
+        mock.patch.multiple(
+            torch.Tensor, pin_memory=torch.Tensor.clone, is_pinned=lambda tensor: True
+        ),
     ):
         yield
 
