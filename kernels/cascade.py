@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from slotwise.kernels.append import IS_COMPILED, as_bytes
-from slotwise.kernels.cascade_plan import ITEM_FIELDS, MAX_GROUP, REQUEST_FIELDS, CascadePlan
+from slotwise.kernels.cascade_plan import MAX_GROUP, CascadePlan, load_fields
 from slotwise.kernels.launch import launch, power_of_two
 from slotwise.kernels.unpack import e4m3_over_256
 
@@ -72,18 +72,17 @@ def _attend_to_prefixes(
     items, num_items, order, qo_indptr, indptr, indices, tokens_per_request, scale, soft_cap,
     q_token_stride, q_head_stride, k_page_stride, k_offset_stride, k_head_stride,
     v_page_stride, v_offset_stride, v_head_stride,
-    PAGE_SIZE: tl.constexpr, GROUP_SIZE: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr, TILE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, QUERIES_PER_KV: tl.constexpr, TILE: tl.constexpr,
+    K_DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     if tl.program_id(0) >= tl.load(num_items):
         return
-    item, kv_head = items + ITEM_FIELDS * tl.program_id(0), tl.program_id(1).to(tl.int64)
-    members, size = order + tl.load(item), tl.load(item + 1)
-    first_key, keys = tl.load(item + 2), tl.load(item + 3)
+    position, size, first_key, keys, first_partial = load_fields(items, tl.program_id(0))
+    members, kv_head = order + position, tl.program_id(1).to(tl.int64)
     pages = indices + tl.load(indptr + tl.load(members))
 
     vector = tl.arange(0, TILE)
-    nth_token, head = vector // GROUP_SIZE, kv_head * GROUP_SIZE + vector % GROUP_SIZE
+    nth_token, head = vector // QUERIES_PER_KV, kv_head * QUERIES_PER_KV + vector % QUERIES_PER_KV
     member = nth_token // tokens_per_request
     request = tl.load(members + member, member < size, 0)
     token = tl.load(qo_indptr + request) + nth_token % tokens_per_request
@@ -120,8 +119,8 @@ def _attend_to_prefixes(
         result = tl.dot(weights.to(v.dtype), v, result * kept[:, None])
         total, top = total * kept + tl.sum(weights, 1), new_top
 
-    heads = tl.num_programs(1) * GROUP_SIZE
-    partial = (tl.load(item + 4).to(tl.int64) * tokens_per_request + nth_token) * heads + head
+    heads = tl.num_programs(1) * QUERIES_PER_KV
+    partial = (first_partial.to(tl.int64) * tokens_per_request + nth_token) * heads + head
     result *= (1 / total)[:, None]
     partial_out += partial[:, None] * V_DIM + tl.arange(0, V_DIM)[None, :]
     tl.store(partial_out, result.to(partial_out.dtype.element_ty), is_query[:, None])
@@ -144,15 +143,15 @@ def _merge_prefixes(
     if token >= tl.load(qo_indptr + request + 1):
         return
     head, heads, dim = tl.program_id(1), tl.num_programs(1), tl.arange(0, DIM)
-    size = tl.load(requests + REQUEST_FIELDS * request + 2)
-    first_partial = tl.load(requests + REQUEST_FIELDS * request + 4).to(tl.int64)
+    _, _, size, _, first_partial = load_fields(requests, request)
     vector = token.to(tl.int64) * heads + head
 
     top, total = tl.load(lse + vector), 1.0
     result = tl.load(out + vector * DIM + dim).to(tl.float32)
     for first in range(0, count, PARTIALS):
         chunk = first + tl.arange(0, PARTIALS)
-        partial = ((first_partial + chunk * size) * tokens_per_request + nth_token) * heads + head
+        partial = (first_partial + chunk * size).to(tl.int64) * tokens_per_request + nth_token
+        partial = partial * heads + head
         sums = tl.load(partial_lse + partial, chunk < count, -math.inf)
         parts = tl.load(partial_out + partial[:, None] * DIM + dim, (chunk < count)[:, None], 0.0)
         new_top = tl.maximum(top, tl.max(sums))
@@ -189,7 +188,7 @@ def attend_to_prefixes(
         plan.items, plan.num_items, plan.order, qo_indptr, indptr, indices,
         plan.tokens_per_request, scale, soft_cap,
         *q.stride()[:2], *k_pages.stride()[:3], *v_pages.stride()[:3],
-        PAGE_SIZE=page_size, GROUP_SIZE=heads // kv_heads, K_DIM=k_dim, V_DIM=v_dim,
+        PAGE_SIZE=page_size, QUERIES_PER_KV=heads // kv_heads, K_DIM=k_dim, V_DIM=v_dim,
         BLOCK_DIM=power_of_two(k_dim), **tiling._asdict(),
     )  # fmt: skip
     return partials

@@ -31,8 +31,7 @@ _MOST_ROUNDS = tl.constexpr(8)
 # A sort key has 63 bits: two positions, a number of pages, and a page's id modulo `_NO_PAGE`.
 _MOST_PAGES, _NO_PAGE = tl.constexpr(2**22 - 1), tl.constexpr(2**21 - 1)
 _COMPARED = 512
-
-ITEM_FIELDS, REQUEST_FIELDS = tl.constexpr(5), tl.constexpr(5)
+_FIELDS = tl.constexpr(5)
 
 
 class CascadePlan(NamedTuple):
@@ -57,7 +56,7 @@ class CascadePlan(NamedTuple):
 
     @property
     def most_items(self) -> int:
-        return len(self.items) // ITEM_FIELDS.value
+        return len(self.items) // _FIELDS.value
 
     @property
     def most_partials(self) -> int:
@@ -67,9 +66,22 @@ class CascadePlan(NamedTuple):
 
 def array_sizes(batch_size: int, budget: int) -> list[int]:
     """Of a `CascadePlan`'s arrays."""
-    items = (batch_size // 2 + budget) * ITEM_FIELDS.value
-    per_request = batch_size, 3 * batch_size, REQUEST_FIELDS.value * batch_size
+    items = (batch_size // 2 + budget) * _FIELDS.value
+    per_request = batch_size, 3 * batch_size, _FIELDS.value * batch_size
     return [*per_request, items, 1, batch_size, batch_size + 1, batch_size]
+
+
+@triton.jit
+def load_fields(table, nth):
+    """One line of `requests` or of `items`."""
+    line = table + _FIELDS * nth
+    return tl.load(line), tl.load(line + 1), tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
+
+
+@triton.jit
+def _store_fields(table, nth, fields, wanted):
+    for field in tl.static_range(_FIELDS):
+        tl.store(table + _FIELDS * nth + field, fields[field], wanted)
 
 
 @triton.jit
@@ -172,21 +184,16 @@ def _write_items(
         chunk_keys = tl.maximum(chunk_keys, 1) * _CHUNK_ALIGNMENT
         chunks = tl.cdiv(keys, chunk_keys)
 
-        is_member = lane < size
-        request = requests + REQUEST_FIELDS * tl.load(order + end + lane, is_member, 0)
-        tl.store(request, prefix, is_member)
-        tl.store(request + 1, tl.load(order + end + tl.where(lane == 0, size - 1, 0)), is_member)
-        tl.store(request + 2, size, is_member)
-        tl.store(request + 3, chunks, is_member)
-        tl.store(request + 4, num_partials + lane, is_member)
+        # A request will be compared with its group's first, and the first with the last.
+        members = tl.load(order + end + lane, lane < size, 0)
+        others = tl.load(order + end + tl.where(lane == 0, size - 1, 0))
+        fields = prefix, others, size, chunks, num_partials + lane
+        _store_fields(requests, members, fields, lane < size)
         for first in range(0, chunks, LANES):
             chunk = first + lane
-            item, is_item = items + ITEM_FIELDS * (num_items + chunk), chunk < chunks
-            tl.store(item, end, is_item)
-            tl.store(item + 1, size, is_item)
-            tl.store(item + 2, chunk * chunk_keys, is_item)
-            tl.store(item + 3, tl.minimum(keys - chunk * chunk_keys, chunk_keys), is_item)
-            tl.store(item + 4, num_partials + chunk * size, is_item)
+            first_key, first_partial = chunk * chunk_keys, num_partials + chunk * size
+            item = end, size, first_key, tl.minimum(keys - first_key, chunk_keys), first_partial
+            _store_fields(items, num_items + chunk, item, chunk < chunks)
         num_items, num_partials = num_items + chunks, num_partials + chunks * size
     return num_items
 
@@ -244,17 +251,16 @@ def _write_suffixes(
 ):  # fmt: skip
     request, last_request = tl.program_id(0), tl.num_programs(0) - 1
     start, end = tl.load(indptr + request), tl.load(indptr + request + 1)
-    fields = requests + REQUEST_FIELDS * request
-    prefix = tl.load(fields, tl.load(num_items) > 0, 0)
-    if prefix > 0:
-        other_start = tl.load(indptr + tl.load(fields + 1))
-        differences = tl.zeros((BLOCK,), tl.int32)
+    prefix, chunks = 0, 0
+    if tl.load(num_items) > 0:
+        prefix, other, _, chunks, _ = load_fields(requests, request)
+        other_start, differences = tl.load(indptr + other), tl.zeros((BLOCK,), tl.int32)
         for first in range(0, prefix, BLOCK):
             nth = first + tl.arange(0, BLOCK)
             page = tl.load(indices + start + nth, nth < prefix, 0)
             differences |= page != tl.load(indices + other_start + nth, nth < prefix, 0)
         prefix *= 1 - tl.max(differences)
-    tl.store(num_partials + request, tl.load(fields + 3, prefix > 0, 0))
+    tl.store(num_partials + request, tl.where(prefix > 0, chunks, 0))
 
     # No index is copied. A suffix starts inside its request's pages, so the request before it now
     # spans this prefix too, and takes it off the length of its last page.
