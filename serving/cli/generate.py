@@ -76,6 +76,9 @@ def generate(
         bool,
         Option("--ignore-generation-config", help="Take only the EOS ids from the model's."),
     ] = False,
+    cascade: Annotated[
+        bool, Option("--cascade", help="On a GPU, read a prefix that prompts share once a step.")
+    ] = False,
 ) -> None:
     """Generate text for each prompt, all in one continuous batch.
 
@@ -148,6 +151,7 @@ def generate(
                 draft_tokens=draft_tokens,
                 compile=compile,
                 kernels=kernels,
+                cascade=cascade,
                 kv_dtype=torch.float8_e4m3fn if fp8_kv else None,
             )
         except UnsupportedFeature as refusal:

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from slotwise.serving.cli.prompts import gather_stops
+from slotwise.serving.engine.engine import Engine
 from tests.serving.cli.words import save_tokenizer, text_of
 from tests.serving.tiny import VOCABULARY, alone, random_prompts, tiny_model
 
@@ -111,6 +113,19 @@ def test_compile_traces_the_layers_and_changes_no_token(slotwise, saved):
         run = slotwise("generate", "w9 w8", *saved.options, "--max-new-tokens", 6, "--compile")
     assert run.out == text_of(alone(saved.model, [1, 9, 8, 2], 6)) + "\n"
     assert counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("cascade", [False, True])
+def test_cascade_reaches_the_engine_and_changes_no_token(slotwise, saved, cascade):
+    (stem,) = random_prompts(40)
+    prompts = [[*stem, token] for token in (3, 4, 5)]
+    options = *saved.options, "--max-new-tokens", 6, "--raw", "--json", *["--cascade"] * cascade
+    with mock.patch.object(Engine, "__init__", autospec=True, side_effect=Engine.__init__) as built:
+        result = json.loads(slotwise("generate", *map(text_of, prompts), *options).out)
+    assert built.call_args.kwargs["cascade"] is cascade
+    expected = [alone(saved.model, prompt, 6) for prompt in prompts]
+    assert [output["token_ids"] for output in result["outputs"]] == expected
+    assert result["stats"]["prefix_hit_tokens"] == 2 * 32  # The first prompt's two whole pages.
 
 
 def test_a_top_k_of_one_is_greedy(slotwise, saved):

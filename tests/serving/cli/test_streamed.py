@@ -24,7 +24,12 @@ def moe(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["--temperature", 1.5, "--top-k", 20, "--top-p", 0.9, "--seed", 3], ["--stop", "w2"]],
+    [
+        [],
+        ["--temperature", 1.5, "--top-k", 20, "--top-p", 0.9, "--seed", 3],
+        ["--stop", "w2"],
+        ["--cascade"],
+    ],
 )
 def test_it_answers_as_the_engine_would(slotwise, moe, options):
     command = ["generate", "w9 w8", "w5 " * 300, "w7 w3 w4", "--experts", moe.store, *options]
