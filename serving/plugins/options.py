@@ -1,12 +1,15 @@
-"""What `--model-loader-extra-config` holds, under `--load-format slotwise`."""
+"""The plug-ins' settings: the loader's come from a flag, and attention's from the environment."""
 
 import math
+import os
 from typing import Any, Self
 
 import msgspec
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
+    """What `--model-loader-extra-config` holds, under `--load-format slotwise`."""
+
     address: str | list[str] | None = None  # of weight servers
     name: str | None = None
     transport: str = "auto"
@@ -35,3 +38,11 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
                 f"--model-loader-extra-config: {fault}. For --load-format slotwise it is like "
                 '{"address": "HOST:9910"} or {"experts": "HOST:9909"}'
             ) from None
+
+
+def use_cascade_attention() -> bool:
+    value = os.environ.get("SLOTWISE_CASCADE") or "0"
+    try:
+        return msgspec.convert(value, bool, strict=False)
+    except (msgspec.ValidationError, UnicodeError):
+        raise ValueError(f"SLOTWISE_CASCADE must be 1, 0, true or false, not {value!r}") from None

@@ -11,7 +11,8 @@ It has:
 - `pages`: K and V, or the latents, as `[page, offset, head, dim]`, stored by `scales`;
 - `load(table, lengths, counts, slots)`: what the engine writes into its inputs, padding included;
 - `before_capture()` and `before_replay()`: what it asks of the backend on the host;
-- `forward(q, k, v)`: what the graph holds. A latent layer has no `v`, and its `q` comes folded.
+- `forward(q, k, v)`: what the graph holds. A latent layer has no `v`, and its `q` comes folded;
+- `backends`: those of ours that have served it.
 """
 
 import torch
@@ -74,20 +75,22 @@ class EagerStep:
     def _forward(self, tokens=None):
         self._out = self._layer.forward(*self._qkv[:tokens].split(self._widths, dim=1))
 
-    def _load(self, lengths, counts):
+    def _load(self, lengths, counts, shared_pages=0):
         """Fills the pool up to each row's new tokens, in shuffled pages. Returns the answer."""
         layer, end = self._layer, 0
         pages = (torch.randperm(PAGES - 1) + 1).tolist()  # both engines keep page 0 for padding
         table = torch.zeros(len(lengths), MAX_LEN // PAGE, dtype=torch.int32)
         for pool in layer.pages:
             pool.copy_(torch.full(pool.shape, 100.0))
+        table[:, :shared_pages] = torch.tensor([pages.pop() for _ in range(shared_pages)])
+        prefix = torch.randn(shared_pages * PAGE, sum(self._widths))
         slots, wanted = [], []
         for row, (length, new) in enumerate(zip(lengths, counts, strict=True)):
-            count = -(-length // PAGE)
-            table[row, :count] = torch.tensor([pages.pop() for _ in range(count)])
+            for own in range(shared_pages, -(-length // PAGE)):
+                table[row, own] = pages.pop()
             page, offset = table[row, torch.arange(length) // PAGE], torch.arange(length) % PAGE
             slots.append((page * PAGE + offset)[-new:])
-            qkv = torch.randn(length, sum(self._widths)).bfloat16()
+            qkv = torch.cat([prefix, torch.randn(length - len(prefix), prefix.shape[1])]).bfloat16()
             self._qkv[end : (end := end + new)] = qkv[-new:]
             parts = zip(qkv.split(self._widths, dim=1), self._heads, strict=True)
             q, *kv = (part.unflatten(1, (heads, -1)) for part, heads in parts)
@@ -120,9 +123,9 @@ class ReplayedStep(EagerStep):
         with self._graph.recording():
             self.in_graph = traffic.of(self._forward)
 
-    def run(self, lengths, counts=None):
+    def run(self, lengths, counts=None, shared_pages=0):
         """The host's traffic, less the replay itself, and the error."""
-        wanted = self._load(lengths, counts or [self._tokens_per_row] * len(lengths))
+        wanted = self._load(lengths, counts or [self._tokens_per_row] * len(lengths), shared_pages)
         traffic = self._traffic.of(self._layer.before_replay)
         self._graph.replay()
         return traffic, worst_error(self._out[: len(wanted)].cpu(), wanted)

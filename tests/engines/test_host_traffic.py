@@ -22,21 +22,25 @@ STEPS = {
     "mixed, no graph": ("eager", 1, [1, 1, 70]),
     "mixed, full graph": ("mixed", 1, [1, 1, 70]),
 }
-WITH_FLASHINFER = "decode", "verify", "mixed, no graph"
+BACKENDS = {
+    "slotwise": STEPS,
+    "slotwise, cascade": ["decode", "verify"],
+    "FlashInfer": ["decode", "verify", "mixed, no graph"],
+}
 
 
 @pytest.mark.parametrize(
-    ("work", "backend"),
-    [*((work, "slotwise") for work in STEPS), *((work, "FlashInfer") for work in WITH_FLASHINFER)],
+    ("work", "backend"), [(work, backend) for backend in BACKENDS for work in BACKENDS[backend]]
 )
-def test_the_manual_has_the_traffic_of_a_step(flashinfer, work, backend):
+def test_the_manual_has_the_traffic_of_a_step(flashinfer, monkeypatch, work, backend):
     engine = import_module(f"tests.engines.{ENGINE}.layer")
     from tests.engines.replayed_step import TOLERANCE, EagerStep, ReplayedStep
     from tests.engines.traffic import Traffic
 
+    monkeypatch.setenv("SLOTWISE_CASCADE", str("cascade" in backend))
     kind, tokens_per_row, counts = STEPS[work]
     with Traffic() as traffic:
-        name = engine.OURS if backend == "slotwise" else engine.FLASHINFER
+        name = engine.FLASHINFER if backend == "FlashInfer" else engine.OURS
         layer = engine.Layer(name, tokens_per_row, step=kind)
         is_eager = kind == "eager"
         step = (

@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from slotwise.kvcache import LayerSpec
+from ptx_emulator import counted
+from slotwise.kvcache import LayerSpec, transfer
+from slotwise.kvcache.attention.flashinfer import base
 from tests.engines.replayed_step import PLAIN, TOLERANCE, ReplayedStep
 from tests.engines.traffic import DEVICE, Traffic
 
@@ -38,6 +40,29 @@ def assert_replays(engine, tokens_per_row, counts=(None, None, None), **options)
             assert seen == {"kernels": 0, "operators": 0, "uploads": 0, "waits": 0}
 
 
+def assert_reads_a_shared_prefix_once(engine, monkeypatch, tokens_per_row, counts=None, **options):
+    """Only with the setting. The group forms after the capture, and breaks in the next replay."""
+    # Four rows would spare an H100 too little to be grouped.
+    monkeypatch.setattr(base, "count_multiprocessors", lambda device: 8)
+    backends, sectors = {}, {}
+    for setting in "0", "1":
+        monkeypatch.setenv("SLOTWISE_CASCADE", setting)
+        torch.manual_seed(0)
+        with Traffic() as traffic:
+            layer = engine.Layer(engine.OURS, tokens_per_row, **options)
+            step = ReplayedStep(layer, tokens_per_row, traffic)
+            with counted() as launches:
+                together = step.run([600, 580, 640, 593], counts, shared_pages=36)
+            apart = step.run(BATCHES[0], counts)
+        assert (step.in_graph["uploads"], step.in_graph["waits"]) == (0, 0)
+        for seen, error in together, apart:
+            assert error < TOLERANCE
+            assert not any(seen.values())
+        backends[setting], sectors[setting] = layer.backends, sum(x.loads.sectors for x in launches)
+    assert backends == {"0": ["flashinfer-device"], "1": ["flashinfer-cascade"]}
+    assert sectors["1"] < 0.6 * sectors["0"]
+
+
 @pytest.mark.parametrize("tokens_per_row", [1, 4], ids=["decode", "verify"])
 @pytest.mark.parametrize("kind", LAYERS)
 def test_decode_and_verification(engine, flashinfer, kind, tokens_per_row):
@@ -60,11 +85,26 @@ def test_mixed_batches_in_a_full_graph(engine, flashinfer, kind):
 
 
 @pytest.mark.parametrize(
+    ("tokens_per_row", "options"),
+    [
+        pytest.param(1, {}, id="decode"),
+        pytest.param(4, {}, id="verify"),
+        pytest.param(4, {"step": "ragged", "counts": [1, 4, 2, 3]}, id="adaptive verify"),
+        pytest.param(4, {"causal": False}, id="not causal"),
+        pytest.param(1, LAYERS["fp8"], id="fp8"),
+    ],
+)
+def test_cascade_attention(engine, flashinfer, monkeypatch, tokens_per_row, options):
+    assert_reads_a_shared_prefix_once(engine, monkeypatch, tokens_per_row, **options)
+
+
+@pytest.mark.parametrize(
     ("kind", "work"),
     [
         ("uploads", lambda host, device: host.to(device.device)),
         ("uploads", lambda host, device: device[:2].copy_(host[:2])),
         ("uploads", lambda host, device: torch.tensor([1, 2], device="cuda")),
+        ("uploads", lambda host, device: transfer.upload([1, 2], device.device)),
         ("waits", lambda host, device: device.cpu()),
         ("waits", lambda host, device: device[0].item()),
         ("waits", lambda host, device: host.copy_(device)),

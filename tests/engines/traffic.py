@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ptx_emulator import flashinfer_jit, launches
 from ptx_emulator.graphs import is_a_launch
+from slotwise.kvcache import transfer
 
 DEVICE = torch.device("cpu", 0)
 KINDS = "kernels", "operators", "uploads", "waits"
@@ -45,16 +46,20 @@ def _side(value):
 class Traffic(contextlib.ExitStack):
     def __enter__(self):
         self._counts = counts = Counter()
-        call = flashinfer_jit._Module._call
+        call, stage = flashinfer_jit._Module._call, transfer.upload
 
         def counted_call(module, name, args):
             counts["uploads"] += name == "plan"  # its C++ copies the schedule from pinned memory
             return call(module, name, args)
 
+        def upload(values, device):
+            return stage(values, device).to(device)  # Our own makes no copy for a CPU.
+
         def wait(*_):
             counts["waits"] += 1
 
         self.enter_context(mock.patch.object(flashinfer_jit._Module, "_call", counted_call))
+        self.enter_context(mock.patch.object(transfer, "upload", upload))
         self.enter_context(mock.patch.object(torch.cuda.Event, "synchronize", wait))
         self.enter_context(mock.patch.object(torch.cuda, "synchronize", wait))
         self.enter_context(_Transfers(counts))

@@ -45,16 +45,17 @@ def _of_plan(attention, page_table, lengths, tokens_per_row=1, **step):
     return events | {"prefill": True, "mixed": is_mixed}
 
 
-def _of_init(attention, spec, *_, causal=True, **__):
-    _specs[attention] = spec, causal
+def _of_init(attention, spec, *_, causal=True, cascade=False, **__):
+    _specs[attention] = spec, causal, cascade
     return {}
 
 
 def _of_run(attention, *_, **__):
-    spec, causal = _specs[attention]
+    spec, causal, cascade = _specs[attention]
     kinds = {"window": spec.window, "chunk": spec.chunk, "sinks": spec.sinks, "latent": spec.latent}
     return kinds | {
         "non-causal": not causal,
+        "cascade": cascade,
         "full": not spec.reach,
         "soft cap": spec.soft_cap,
         f"head {spec.head_dim}": True,

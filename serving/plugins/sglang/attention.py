@@ -15,6 +15,7 @@ from sglang.srt.runtime_context import get_spec
 
 from slotwise.kvcache import PagedAttention
 from slotwise.serving import UnsupportedFeature
+from slotwise.serving.plugins.options import use_cascade_attention
 from slotwise.serving.plugins.sglang import compat, steps
 from slotwise.serving.plugins.sglang.layers import Kind, attention_layers, kinds_of
 from slotwise.serving.plugins.sglang.support import require_supported
@@ -61,6 +62,7 @@ class Backend(AttentionBackend):
                     runner.device,
                     kv_dtype=runner.kv_cache_dtype,
                     causal=kind.causal,
+                    cascade=use_cascade_attention(),
                 )
                 for kind in dict.fromkeys(kinds.values())
             }

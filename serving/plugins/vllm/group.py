@@ -8,6 +8,7 @@ import torch
 
 from slotwise.kvcache import LayerSpec, PagedAttention
 from slotwise.serving import UnsupportedFeature
+from slotwise.serving.plugins.options import use_cascade_attention
 from slotwise.serving.plugins.vllm import compat
 from slotwise.serving.plugins.vllm.step import Step
 
@@ -25,6 +26,7 @@ class _Kind(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     kv_dtype: torch.dtype
+    cascade: bool
 
 
 class _Planner:
@@ -81,12 +83,13 @@ class Group:
     ) -> None:
         page_size, impls_of = kv_cache_spec.block_size, defaultdict(list)
         sizes = page_size, vllm_config.scheduler_config.max_num_seqs, block_table_width * page_size
+        cascade = use_cascade_attention()
         for name in layer_names:
             layer = vllm_config.compilation_config.static_forward_context[name]
             scales_of(layer)  # A misfit is refused now, and not in the first step.
             kv_dtype = torch.float8_e4m3fn if layer.impl.is_fp8 else kv_cache_spec.dtype
             shape = layer.impl.spec_of(layer), layer.num_heads, *sizes
-            impls_of[_Kind(*shape, layer.act_dtype, device, kv_dtype)].append(layer.impl)
+            impls_of[_Kind(*shape, layer.act_dtype, device, kv_dtype, cascade)].append(layer.impl)
 
         # Microbatches take turns at each layer, so with one planner each turn would need a plan.
         known = {} if vllm_config.parallel_config.use_ubatching else _planners

@@ -85,8 +85,8 @@ def _block(spec, sinks, causal):
     return block
 
 
-def _pool(spec, dtype):
-    start, end = ((PAGES - 1) * PAGE, PAGE, dtype), (1, str(DEVICE), False)
+def _pool(spec, dtype, page_size):
+    start, end = (PAGES * PAGE - page_size, page_size, dtype), (1, str(DEVICE), False)
     if spec.latent:
         return MLATokenToKVPool(*start, spec.v_dim, spec.head_dim - spec.v_dim, *end)
     return MHATokenToKVPool(*start, spec.num_kv_heads, spec.head_dim, *end, spec.v_dim)
@@ -118,13 +118,18 @@ class Layer:
         spec=PLAIN,
         pool_for_windows=False,
         context=MAX_LEN,
+        page_size=PAGE,
     ):
         self.spec, self.causal, self.sinks, self.scales = spec, causal, sinks_for(spec), scales
         self._step, self._tokens_per_row = step, tokens_per_row
         self._full_slots = _mirrored if pool_for_windows else lambda slots: slots
         self.num_tokens = MIXED_TOKENS if step in ("mixed", "eager") else ROWS * tokens_per_row
 
-        pool = (_pool_for_windows if pool_for_windows else _pool)(spec, kv_dtype)
+        pool = (
+            _pool_for_windows(spec, kv_dtype)
+            if pool_for_windows
+            else _pool(spec, kv_dtype, page_size)
+        )
         self.runner = runner = _runner(pool, context)
         runner.model, runner.kv_cache_dtype = _block(spec, self.sinks, causal), kv_dtype
         runner.use_mla_backend, runner.attention_chunk_size = spec.latent, spec.chunk
@@ -143,6 +148,10 @@ class Layer:
             self.backend = runner.attn_backend = ATTENTION_BACKENDS[backend](runner)
         self.backend.init_cuda_graph_state(ROWS, ROWS * tokens_per_row)
         self.batch = self._empty_batch(ROWS, self.num_tokens)
+
+    @property
+    def backends(self):
+        return self.backend._attention_of[self._layer].backends
 
     def load(self, table, lengths, counts, slots):
         if self._step == "eager":
@@ -247,14 +256,14 @@ class Layer:
 
 def _runner(pool, context):
     runner = copy.copy(RUNNER)
-    runner.device, runner.token_to_kv_pool = str(DEVICE), pool
+    runner.device, runner.token_to_kv_pool, runner.page_size = str(DEVICE), pool, pool.page_size
     runner.req_to_token_pool = requests = copy.copy(RUNNER.req_to_token_pool)
     requests.req_to_token = _zeros((len(requests.req_to_token), context), torch.int32)
     runner.runner_ids = RunnerIds(
         req_to_token=requests.req_to_token,
         token_to_kv_pool_allocator=runner.token_to_kv_pool_allocator,
         token_to_kv_pool=pool,
-        page_size=PAGE,
+        page_size=pool.page_size,
         device=runner.device,
     )
     return runner

@@ -20,6 +20,7 @@ from tests.engines.replayed_step import (
     ReplayedStep,
     worst_error,
 )
+from tests.engines.test_replayed_step import assert_reads_a_shared_prefix_once
 from tests.engines.traffic import DEVICE, Traffic
 
 pytestmark = [pytest.mark.emulator, pytest.mark.usefixtures("flashinfer")]
@@ -74,6 +75,11 @@ def test_a_plan_for_windows_follows_the_lengths_and_not_the_context(engine, traf
     narrow, wide = work(MAX_LEN), work(64 * MAX_LEN)
     assert narrow == wide
     assert narrow[0] == ROWS * 8  # the new tokens' slots in that pool
+
+
+@pytest.mark.parametrize("tokens_per_row", [1, 4], ids=["decode", "verify"])
+def test_cascade_attention_on_pages_of_one_token(engine, monkeypatch, tokens_per_row):
+    assert_reads_a_shared_prefix_once(engine, monkeypatch, tokens_per_row, page_size=1)
 
 
 def pad_for_dp_attention(layer, tokens):

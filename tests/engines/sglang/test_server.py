@@ -100,15 +100,16 @@ def test_smollm2_with_pages_mixed_batches_a_shared_prefix_and_a_chat(serve, smol
     assert reply == smollm2.expected_reply
     assert reports[-1]["cached_tokens"] >= 16
     assert server.events.keys() >= {"prefill", "mixed", "decode", "full"}
+    assert not server.events["cascade"]
 
 
 @pytest.mark.ci
-def test_windows_and_soft_caps_on_two_ranks_with_a_draft_model(serve, windowed):
+def test_windows_soft_caps_and_cascade_on_two_ranks_with_a_draft_model(serve, windowed):
     flags = "--tp-size=2", "--disable-hybrid-swa-memory", *drafting(windowed)
-    with serve(windowed, *flags) as server:
+    with serve(windowed, *flags, SLOTWISE_CASCADE="1") as server:
         tokens, reports = generate(server, windowed.prompts)
     assert tokens == windowed.expected
-    for event in "prefill", "decode", "verify", "full", "window", "soft cap":
+    for event in "prefill", "decode", "verify", "full", "window", "soft cap", "cascade":
         assert server.events[event] == 2, event
     assert server.events["row slices"]
     assert max(x["spec_accept_rate"] for x in reports) > 0.5

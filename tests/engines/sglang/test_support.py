@@ -73,6 +73,12 @@ def test_only_a_block_drafter_may_be_an_encoder(engine, runner, algorithm, is_dr
         create_backend(runner)
 
 
+def test_a_mistyped_setting_is_refused_before_the_first_step(runner, monkeypatch):
+    monkeypatch.setenv("SLOTWISE_CASCADE", "ture")
+    with pytest.raises(ValueError, match="SLOTWISE_CASCADE"):
+        create_backend(runner)
+
+
 def test_too_many_drafts_are_refused(engine, runner):
     many = engine.get_spec().override(speculative_num_draft_tokens=65)
     with many, pytest.raises(UnsupportedFeature, match="num-draft-tokens above 64"):

@@ -147,6 +147,11 @@ class Layer:
     def _append(self, layer, k, v, kv_cache, slots):
         torch.ops.slotwise.append(k, v, slots, *self.pages, *self.scales, "auto")
 
+    @property
+    def backends(self):
+        planner = self._metadata[NAME].group._planner_of[self._layer.impl]
+        return planner.attentions[self.causal].backends
+
     def load(self, table, lengths, counts, slots):
         self._table.zero_()[: len(table)] = table
         self._slots.fill_(-1)[0, : len(slots)] = slots

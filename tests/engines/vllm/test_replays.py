@@ -25,7 +25,11 @@ def test_a_latent_drafter_that_is_not_causal(engine):
     assert_replays(engine, 4, causal=False, **LAYERS["latent"])
 
 
-def test_a_ragged_graph_holds_one_plan_for_all_its_layers(engine):
+# A layer has attention and its merge, after the CSR arrays and the schedule in the first.
+# Cascade attention adds two kernels to each layer, and two to the plan.
+@pytest.mark.parametrize(("cascade", "expected"), [("0", [4, 2, 2]), ("1", [8, 4, 4])])
+def test_a_ragged_graph_holds_one_plan_for_all_its_layers(engine, monkeypatch, cascade, expected):
+    monkeypatch.setenv("SLOTWISE_CASCADE", cascade)
     config = engine.configuration(engine.OURS, 4, "auto")
     config.speculative_config.enable_adaptive_verification = True
     with Traffic() as traffic, set_default_torch_dtype(torch.bfloat16):
@@ -50,5 +54,4 @@ def test_a_ragged_graph_holds_one_plan_for_all_its_layers(engine):
         kernels(warmed_up := for_capture([4, 4, 4]))
         for metadata in warmed_up, for_capture([2, 2]):  # vLLM may skip a smaller graph's warm-up.
             with Graph().recording():
-                # Attention and its merge, after the CSR arrays and the schedule.
-                assert kernels(metadata) == [4, 2, 2]
+                assert kernels(metadata) == expected

@@ -29,7 +29,9 @@ FLAGS = [
 
 @pytest.fixture
 def serve(tmp_path):
-    def serve(model, *flags, graph_sizes=(), graph_mode="FULL_DECODE_ONLY", drafts=None):
+    def serve(
+        model, *flags, graph_sizes=(), graph_mode="FULL_DECODE_ONLY", drafts=None, **environment
+    ):
         compilation = {"mode": 0, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
         if graph_sizes:
             compilation["cudagraph_mode"] = graph_mode
@@ -38,7 +40,7 @@ def serve(tmp_path):
         command += [*model.weight_flags, *flags, "--compilation-config", json.dumps(compilation)]
         if drafts:
             command += ["--speculative-config", json.dumps(drafts)]
-        return Server(command, ENVIRONMENT, tmp_path)
+        return Server(command, ENVIRONMENT | environment, tmp_path)
 
     return serve
 
@@ -81,19 +83,20 @@ def test_smollm2_with_ngram_drafts_in_graphs_a_shared_prefix_and_a_chat(serve, s
     assert counted["prefix_cache_hits"] >= 16
     assert counted["spec_decode_num_accepted_tokens"] > 0
     assert server.events.keys() >= {"prefill", "mixed", "verify", "replay", "full"}
+    assert not server.events["cascade"]
 
 
 @pytest.mark.ci
-def test_windows_and_soft_caps_on_two_ranks_with_a_draft_model(serve, windowed):
+def test_windows_soft_caps_and_cascade_on_two_ranks_with_a_draft_model(serve, windowed):
     drafts = {"method": "draft_model", "model": str(windowed.folder), "num_speculative_tokens": 3}
     drafts["attention_backend"] = "SLOTWISE"
-    with serve(windowed, "--tensor-parallel-size=2", drafts=drafts) as server:
+    with serve(windowed, "--tensor-parallel-size=2", drafts=drafts, SLOTWISE_CASCADE="1") as server:
         assert server.events["row slices"]
         server.forget_events()
         tokens = generate(server, windowed.prompts)
         counted = counters(server)
     assert tokens == windowed.expected
-    for event in "prefill", "decode", "verify", "full", "window", "soft cap":
+    for event in "prefill", "decode", "verify", "full", "window", "soft cap", "cascade":
         assert server.events[event] == 2, event
     # A fault in the draft's attention changes no token, but a model must accept its own drafts.
     assert counted["spec_decode_num_accepted_tokens"] == counted["spec_decode_num_draft_tokens"] > 0

@@ -30,6 +30,12 @@ def test_a_layer_that_we_cannot_serve_is_refused(options, name):
         Layer(OURS, 1, **options)
 
 
+def test_a_mistyped_setting_is_refused_before_the_first_step(monkeypatch):
+    monkeypatch.setenv("SLOTWISE_CASCADE", "ture")
+    with pytest.raises(ValueError, match="SLOTWISE_CASCADE"):
+        Layer(OURS, 1)
+
+
 @pytest.mark.parametrize("spec", [PLAIN, LATENT], ids=["plain", "latent"])
 def test_vllm_finds_no_obstacle_to_adaptive_verification(spec):
     layer = Layer(OURS, 4, step="ragged", spec=spec)
