@@ -17,6 +17,8 @@ from slotwise.kernels.launch import launch, power_of_two
 from slotwise.kernels.unpack import e4m3_over_256
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+# Weights fill fp16's range, or the small ones would be lost beside a key that takes nearly all.
+_LOG2_TOP_WEIGHT = tl.constexpr(15)
 _MERGED_NUMBERS = 1024  # that a warp merges at once
 
 
@@ -48,6 +50,18 @@ def choose_tiling(head_dim: int, packed_queries: int) -> Tiling:
 def max_group(head_dim: int, packed_queries: int) -> int:
     """How many such requests fit one tile."""
     return min(choose_tiling(head_dim, packed_queries).TILE // packed_queries, MAX_GROUP)
+
+
+@triton.constexpr_function
+def _multiplies_from_shared() -> bool:
+    """On other cards, tensor cores take K and V from registers, which have room for fewer keys."""
+    return tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(12)
+
+
+@triton.jit
+def _tanh(x):
+    """Near 0 the formula cancels, and a large soft cap would magnify that."""
+    return tl.where(tl.abs(x) < 1 / 256, x, 1 - 2 / (1 + tl.exp2(x * (2 * _LOG2_E))))
 
 
 @triton.jit
@@ -87,16 +101,15 @@ def _attend_to_prefixes(
     request = tl.load(members + member, member < size, 0)
     token = tl.load(qo_indptr + request) + nth_token % tokens_per_request
     is_query = (member < size) & (token < tl.load(qo_indptr + request + 1))
-    q += (token * is_query).to(tl.int64) * q_token_stride + head * q_head_stride
-    queries = _load_vectors(q, K_DIM, BLOCK_DIM)
+    q += token.to(tl.int64) * q_token_stride + head * q_head_stride
+    dim = tl.arange(0, BLOCK_DIM)[None, :]
+    queries = tl.load(q[:, None] + dim, is_query[:, None] & (dim < K_DIM), 0)
 
-    # Before Hopper, tensor cores take K and V from registers, which have room for fewer.
-    FROM_HOPPER: tl.constexpr = IS_COMPILED and tl.target_info.cuda_capability_geq(9, 0)
-    KEYS: tl.constexpr = 64 if FROM_HOPPER and K_DIM <= 128 else 32
+    KEYS: tl.constexpr = 64 if IS_COMPILED and K_DIM <= 128 and _multiplies_from_shared() else 32
     k_pages += kv_head * k_head_stride
     v_pages += kv_head * v_head_stride
     log2_scale = _LOG2_E * (scale if soft_cap is None else soft_cap)
-    top = tl.full((TILE,), -math.inf, tl.float32)
+    top = tl.full((TILE,), -3e38, tl.float32)
     total, result = tl.zeros((TILE,), tl.float32), tl.zeros((TILE, V_DIM), tl.float32)
     for done in range(0, keys, KEYS):
         # Past the end, the last key is read again. A mask would take more registers.
@@ -111,20 +124,24 @@ def _attend_to_prefixes(
         v = _load_vectors(v_pages + starts, V_DIM, V_DIM)
 
         logits = tl.dot(queries, k.T)
-        if soft_cap is not None:  # This is tanh, which Triton's interpreter lacks.
-            logits = 1 - 2 / (1 + tl.exp2(logits * (2 * _LOG2_E * scale / soft_cap)))
-        logits = tl.where(nth[None, :] < keys, logits, -math.inf)
-        new_top = tl.maximum(top, tl.max(logits, 1) * log2_scale)
-        weights, kept = tl.exp2(logits * log2_scale - new_top[:, None]), tl.exp2(top - new_top)
+        if soft_cap is not None:
+            logits = _tanh(logits * (scale / soft_cap))
+        if done + KEYS > keys:
+            logits = tl.where(nth[None, :] < keys, logits, -math.inf)
+        # Scaling comes after the subtraction, whose rounding would otherwise outgrow large logits.
+        new_top = tl.maximum(top, tl.max(logits, 1))
+        weights = tl.exp2((logits - new_top[:, None]) * log2_scale + _LOG2_TOP_WEIGHT)
+        kept = tl.exp2((top - new_top) * log2_scale)
         result = tl.dot(weights.to(v.dtype), v, result * kept[:, None])
         total, top = total * kept + tl.sum(weights, 1), new_top
 
     heads = tl.num_programs(1) * QUERIES_PER_KV
     partial = (first_partial.to(tl.int64) * tokens_per_request + nth_token) * heads + head
-    result *= (1 / total)[:, None]
+    result *= (1 / tl.maximum(total, 1))[:, None]  # It is 0 if every logit is -inf.
     partial_out += partial[:, None] * V_DIM + tl.arange(0, V_DIM)[None, :]
     tl.store(partial_out, result.to(partial_out.dtype.element_ty), is_query[:, None])
-    tl.store(partial_lse + partial, top + tl.log2(total), is_query)
+    log2_sum = top * log2_scale + (tl.log2(total) - _LOG2_TOP_WEIGHT)
+    tl.store(partial_lse + partial, log2_sum, is_query)
 
 
 @triton.jit(

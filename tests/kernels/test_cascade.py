@@ -20,7 +20,7 @@ from slotwise.kvcache.testing import dense_attention_and_lse
 from tests.kernels.programs import scheduled
 from tests.kernels.test_far_offsets import far_apart
 from tests.kernels.test_moe import COMPILED
-from tests.kvcache.flashinfer_harness import assert_lse_close, assert_rows_close
+from tests.kvcache.flashinfer_harness import assert_rows_close
 from tests.kvcache.prefixes import lengths_of, page_lists
 
 pytestmark = pytest.mark.compiled
@@ -232,7 +232,7 @@ def attend(found, q, pools, soft_cap=None, k_scale=1.0, v_scale=1.0):
     merge_prefixes(out, lse, partials, found.qo_indptr, found.plan, v_scale)
     expected, expected_lse = reference([0] * len(found.lists))
     assert_rows_close(out.flatten(0, 1), expected.flatten(0, 1))
-    assert_lse_close(lse, expected_lse)
+    torch.testing.assert_close(lse.double(), expected_lse, atol=0.002, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -258,6 +258,37 @@ def test_attention(planned, guards, device, group_size, k_dim, v_dim, page_size,
     pools = (torch.randn(*shape, dim, device=device) for dim in (k_dim, v_dim))
     pools = [guards.around(pool.to(FP8 if "k_scale" in options else dtype)) for pool in pools]
     attend(found, guards.around(q)[:, 1:], [pool.transpose(1, 2) for pool in pools], **options)
+
+
+def with_a_sink_key(q, k, v):
+    """It leads by 18 nats and has no value, so the output is made of the smallest weights."""
+    q[..., 0], k[..., 0], k[0, 0, :, 0], v[0, 0] = 18, 0, 10, 0
+
+
+def with_huge_logits(q, k, v):
+    q *= 1e9
+
+
+def with_a_chunk_that_has_no_weight(q, k, v):
+    q[..., 0], k[0, :256, :, 0] = 1, -torch.inf
+
+
+@compiled_only
+@pytest.mark.parametrize(
+    ("change", "kv_dtype", "soft_cap"),
+    [
+        (with_a_sink_key, FP8, None),
+        (with_a_sink_key, torch.bfloat16, 1e7),
+        (with_huge_logits, torch.bfloat16, None),
+        (with_a_chunk_that_has_no_weight, torch.bfloat16, None),
+    ],
+)
+def test_extreme_logits(guards, device, change, kv_dtype, soft_cap):
+    found = Planned(guards, device, [[0, 1], [0, 2]], [1030] * 2, 1024).check()
+    assert found.prefixes == [1, 1]
+    q, pools = torch.randn(2, 4, 64, device=device), torch.randn(2, 3, 1024, 1, 64, device=device)
+    change(q, *pools)
+    attend(found, q.bfloat16(), pools.to(kv_dtype), soft_cap)
 
 
 @compiled_only

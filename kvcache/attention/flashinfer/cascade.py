@@ -1,7 +1,8 @@
 """Cascade attention: our kernel attends to the prefixes that requests share, FA2 to the rest."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 
 from slotwise.kernels.cascade import attend_to_prefixes, max_group, merge_prefixes
@@ -20,17 +21,19 @@ class _Parts(NamedTuple):
     suffixes: Batch
 
 
-def serves(layer: Layer, resources: Resources) -> bool:
-    """Every query must see the whole prefix, and a tile must hold two requests."""
+def serves(layer: Layer, batch: Batch, resources: Resources) -> bool:
+    """Every query must see the whole prefix, and a tile must hold two requests.
+
+    It takes all steps that a graph may hold, so that one warm-up sets it up for all of them.
+    """
+    if batch.is_prefill and (np.diff(cast(np.ndarray, batch.qo_indptr_cpu)) == 1).sum() < 2:
+        return False
     has_room = max_group(layer.spec.head_dim, layer.group_size) > 1 and resources.budget(layer) > 0
     return has_room and layer.spec.reach is None and resources.kernels_name == "triton"
 
 
 class Cascade(DevicePlanned):
-    """Two more launches a step find the groups, and two more a layer serve their prefixes.
-
-    It takes every step that is not a prefill, so that one warm-up sets it up for all of them.
-    """
+    """Two more launches a step find the groups, and two more a layer serve their prefixes."""
 
     def __init__(self, layer: Layer, resources: Resources) -> None:
         super().__init__(layer, resources)
@@ -79,8 +82,9 @@ class Cascade(DevicePlanned):
         aligned = [ceil_div(size, 4) * 4 for size in sizes]
         memory = self._plans.at_least(4 * sum(aligned)).view(torch.int32)
         queries = max(batch.max_query_len, 1)
-        fitting = max_group(self._layer.spec.head_dim, queries * self._layer.group_size)
-        if batch.is_prefill or min(fitting, batch.num_rows) < 2:
+        if not batch.is_decode and self._max_group(queries) < 2:
+            queries = 1  # It has prompts, and the requests that decode beside them may be grouped.
+        if min(fitting := self._max_group(queries), batch.num_rows) < 2:
             return _Parts(None, batch.unplanned())
 
         arrays = memory[: sum(aligned)].split(aligned)
@@ -89,3 +93,6 @@ class Cascade(DevicePlanned):
         csr = plan.suffix_indptr, batch.metadata.paged_kv_indices, plan.suffix_last_page_len
         metadata = FlashInferKvMetadata(*csr, self._layer.page_size)
         return _Parts(plan, batch.unplanned(metadata=metadata))
+
+    def _max_group(self, queries: int) -> int:
+        return max_group(self._layer.spec.head_dim, queries * self._layer.group_size)

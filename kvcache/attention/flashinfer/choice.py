@@ -75,10 +75,10 @@ def candidates(
     else:
         is_unsplit = batch.is_decode and fa2.fills_gpu(batch, layer, resources)
         ours = [(f"flashinfer-{'unsplit' if is_unsplit else step}", fa2.DevicePlanned)]
+        if cascades and cascade.serves(layer, batch, resources):
+            ours.insert(0, ("flashinfer-cascade", cascade.Cascade))
         if on_hopper and has_long_prompts(batch, layer):
             ours.insert(0, ("flashinfer-prefill-fa3", fa2.Fa3))
-        if cascades and not batch.is_prefill and cascade.serves(layer, resources):
-            ours.insert(0, ("flashinfer-cascade", cascade.Cascade))
         if batch.replayed_by:
             fallbacks.append(("flashinfer-unsplit", fa2.Unsplit))
         else:
@@ -176,6 +176,8 @@ class BackendChoice:
                 if not self._failure(backend_type, layer):
                     self._backend(backend_type, captured, layer)
                     break
+        if selected is cascade.Cascade:  # It leaves prompts to the plain schedule.
+            self._failure(fa2.DevicePlanned, layer)
         # Graphs are made before serving begins, and FA3 takes minutes to build.
         is_warm_up = batch.replayed_by and not transfer.capturing(self._device)
         if is_warm_up and self._may_prefill_on_fa3(layer):

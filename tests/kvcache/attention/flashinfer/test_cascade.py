@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from slotwise.kvcache import DecodeGraph, LayerSpec, PagedAttention
-from slotwise.kvcache.attention.flashinfer import base, cascade, self_test
+from slotwise.kvcache.attention.flashinfer import base, cascade, choice, self_test
 from slotwise.kvcache.attention.layer import Layer
 from tests.kvcache.attention.flashinfer.test_fall_backs import decode_twice
 from tests.kvcache.flashinfer_harness import FP8, Layers, capture_own_graph, flashinfer_cache, load
-from tests.kvcache.own_engine import LATENT, Engine
+from tests.kvcache.own_engine import LATENT, Engine, run_mixed_batch
 
 # Each row's length, and the earlier row whose first so many tokens it shares.
 GROUPS = [(1400, None, 0), (90, None, 0), (0, None, 0), (1290, 0, 1280), (1500, 0, 1280)]
@@ -48,7 +48,7 @@ class Pair:
         return engine.layer(*inputs, return_lse=True)
 
     def grouped(self, result, inputs, counts, **plan):
-        """Checks the result, and tells which rows differ from the plain engine's."""
+        """Checks the result, and tells whether it differs from the plain engine's."""
         engine = self.engine
         engine.check(result, inputs, counts)
         self.plain.plan(engine.page_table, engine.lengths, **plan)
@@ -105,12 +105,17 @@ def test_the_option_is_true_or_false(device):
 
 
 @pytest.mark.usefixtures("flashinfer")
-def test_the_decoding_rows_of_a_mixed_batch(device):
-    pair, counts = Pair(device), [1, 1, 1, 1, 40]
+@pytest.mark.parametrize("multiprocessors", [8, 2])
+@pytest.mark.parametrize("counts", [[1, 1, 1, 1, 40], [1, 70, 0, 1, 1]])
+@pytest.mark.parametrize("on_host", [True, False])
+def test_the_decoding_rows_of_a_mixed_batch(device, monkeypatch, on_host, counts, multiprocessors):
+    monkeypatch.setattr(base, "count_multiprocessors", lambda _: multiprocessors)
+    pair, starts = Pair(device), torch.tensor([0, *itertools.accumulate(counts)])
     pair.arrange(GROUPS)
-    inputs, plan = pair.engine.inputs(44), {"qo_indptr_cpu": [0, *itertools.accumulate(counts)]}
+    inputs, plan = pair.engine.inputs(sum(counts) + 2), {"qo_indptr_cpu": starts}
+    if not on_host:
+        plan = {"qo_indptr": starts.to(device), "max_query_len": max(counts)}
     assert pair.grouped(pair.step(inputs, **plan), inputs, counts, **plan)
-    assert pair.engine.attention.backends == ["flashinfer-cascade", "flashinfer-prefill"]
 
 
 @pytest.mark.cuda
@@ -177,6 +182,15 @@ class TestReplays:
             assert (step.keys(), layer.keys()) == ({"launches"}, {"launches", "allocations"})
             counts[option] = step["launches"], layer["launches"]
         assert counts[True] == tuple(count + 2 for count in counts[False])
+
+
+@pytest.mark.usefixtures("flashinfer")
+def test_no_self_test_is_left_for_the_first_prompt(device, monkeypatch):
+    engine = Engine(device, [40, 9, 30], cascade=True)
+    engine.attention.reserve(3)
+    monkeypatch.setattr(choice, "failure", None)
+    run_mixed_batch(engine, [1, 9, 30])
+    assert engine.attention.backends == ["flashinfer-cascade", "flashinfer-prefill"]
 
 
 def skip_the_merge(_, *arguments):
