@@ -9,12 +9,11 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, interpreting, launch
+from slotwise.kernels.launch import IS_COMPILED, ceil_div, launch
 
 FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
 _SATURATES_ABOVE = tl.constexpr(464.0)  # up to here, 448 is only the nearest value
-IS_COMPILED = tl.constexpr(not interpreting())
 
 
 def tile(head_dim: int) -> tuple[int, int]:

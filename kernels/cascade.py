@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.append import IS_COMPILED, as_bytes
+from slotwise.kernels.append import as_bytes
 from slotwise.kernels.cascade_plan import MAX_GROUP, CascadePlan, load_fields
-from slotwise.kernels.launch import launch, power_of_two
+from slotwise.kernels.launch import IS_COMPILED, launch, power_of_two
 from slotwise.kernels.unpack import e4m3_over_256
 
 _LOG2_E = tl.constexpr(math.log2(math.e))

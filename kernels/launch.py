@@ -12,6 +12,9 @@ def interpreting() -> bool:
     return not isinstance(tl.cumsum, triton.JITFunction)
 
 
+IS_COMPILED = tl.constexpr(not interpreting())  # The interpreter has no target to ask about.
+
+
 def choose(kernels: str, device: torch.device) -> str:
     """Resolve `kernels` to "triton" or "torch" for tensors on `device`."""
     if kernels not in ("auto", "triton", "torch"):
