@@ -38,7 +38,9 @@ def test_kernels_compile_once_without_spills_and_move_128_bits(capability, pytes
     for variant in (variant for name in movers for variant in found[name]):
         assert {"ld128", "st128"} <= set(variant["accesses"])
         assert [access for access in variant["accesses"] if "st" in access] == ["st128"]
-    assert max(variant["shared_bytes"] for variant in found["_attend_to_prefixes"]) <= 99 * 1024
+    # sm_86 runs sm_80's code in 99 KiB. The later cards must have room for two blocks.
+    room = 1024 * (99 if capability == "80" else 113)
+    assert max(variant["shared_bytes"] for variant in found["_attend_to_prefixes"]) <= room
     readers = "_scan_logits", "_scan_groups", "_find_cutoffs", "_checksum"
     for variant in (variant for name in readers for variant in found[name]):
         assert "ld128" in variant["accesses"]

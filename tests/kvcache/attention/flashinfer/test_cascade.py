@@ -52,8 +52,8 @@ class Pair:
         engine = self.engine
         engine.check(result, inputs, counts)
         self.plain.plan(engine.page_table, engine.lengths, **plan)
-        plain = self.plain.run(inputs[0], engine.pages, sinks=engine.sinks, **engine.scales)
-        return not torch.equal(result[0], plain)
+        options = {"sinks": engine.sinks, "return_lse": True} | engine.scales
+        return not all(map(torch.equal, result, self.plain.run(inputs[0], engine.pages, **options)))
 
 
 @pytest.mark.usefixtures("flashinfer")

@@ -49,14 +49,15 @@ def test_a_layer(budget, shape):
     paths, *limits = SHAPES[shape]
     table, lengths = rows = shuffled_rows(paths)
     pages = torch.randn(int(table.max()) + 1, 2, 16, 2, 64).bfloat16()
-    q, work = 2 * torch.randn(len(paths), 8, 64).bfloat16(), []
+    q, outs, work = 2 * torch.randn(len(paths), 8, 64).bfloat16(), [], []
     for cascade in False, True:
         attention, _ = planned(rows, cascade)
         with counted() as launches:
-            out = attention.run(q, pages)
+            outs.append(attention.run(q, pages).flatten(0, 1))
         work.append(work_of(launches))
     metadata = FlashInferKvMetadata.from_page_table(table, lengths, 16)
-    assert_rows_close(out.flatten(0, 1), reference_attention(q, pages, metadata).flatten(0, 1))
+    assert_rows_close(outs[1], reference_attention(q, pages, metadata).flatten(0, 1))
+    assert torch.equal(*outs) == ("unshared" in shape)
     shares = (work[1] / work[0]).tolist()
     for name, share, limit in zip(["sectors", "instructions"], shares, limits, strict=True):
         budget(f"Cascade, {shape}: {name}, of a plain layer's", share, at_most=limit)
