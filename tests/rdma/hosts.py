@@ -1,7 +1,9 @@
 """This machine's devices, and servers in processes of their own."""
 
 import functools
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -70,6 +72,11 @@ class ServerProcess:
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.banner = self.process.stdout.readline()
         self.address = re.search(r" on (\S+) over ", self.banner)[1]
+
+    def pause(self):
+        """A signal takes a moment to stop every thread, and one of them could still answer."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
 
     def kill(self):
         self.process.kill()

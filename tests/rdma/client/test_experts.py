@@ -3,7 +3,6 @@
 import os
 import random
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -192,7 +191,7 @@ def test_a_server_paused_and_killed_in_mid_read(peers, big_store, big_records):
         client = peers.experts(server, timeout=3)
         keys = list(big_records) * 16
         region = region_of(client, len(keys))
-        server.process.send_signal(signal.SIGSTOP)
+        server.pause()
         doomed = client.read(keys, into=region)
         server.kill()
         with pytest.raises(PeerError, match="timed out"):

@@ -67,7 +67,7 @@ def test_a_prefetch_that_is_needed_waits_and_one_that_is_not_holds_up_nothing(
     with hosts.ServerProcess("serve-experts", store, "--shard", "1/2") as paused:
         client = tcp.experts([tcp.expert_server(store, shard="0/2"), paused], **WAITING)
         cache = ExpertCache(client, 4)
-        paused.process.send_signal(signal.SIGSTOP)
+        paused.pause()
         assert visit(cache, 0, [0], guesses=[(1, 2), (1, 3)]) == {(0, 0): records[0, 0]}
         assert visit(cache, 0, [1], guesses=[(1, 2)]) == {(0, 1): records[0, 1]}
         waiting = threads.submit(visit, cache, 1, [2])
@@ -82,7 +82,7 @@ def test_a_silent_connection_is_given_up_for_a_new_one(threads, tcp, store, reco
     """As when a host loses power, and closes nothing."""
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts(paused, **WAITING)
-        paused.process.send_signal(signal.SIGSTOP)
+        paused.pause()
         waiting = threads.submit(client.fetch, 1, 2)
         logged("no manifest came")
         paused.kill()
@@ -126,7 +126,7 @@ def test_closing_ends_the_wait(threads, peers, store, logged):
 def test_ctrl_c_ends_the_wait(tcp, store, after):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts(paused, **WAITING)
-        paused.process.send_signal(signal.SIGSTOP)
+        paused.pause()
         # A script's background job ignores SIGINT.
         before = signal.signal(signal.SIGINT, signal.default_int_handler)
         tcp.callback(signal.signal, signal.SIGINT, before)
@@ -139,7 +139,7 @@ def test_a_region_drains_in_an_outage(tcp, store):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts(paused, **WAITING)
         region = client.register(bytearray(client.record_stride))
-        paused.process.send_signal(signal.SIGSTOP)
+        paused.pause()
         transfer = client.read([(0, 0)], region)
         region.drain()
         with pytest.raises(PeerError, match="timed out"):

@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import signal
 import threading
 import time
 from collections import Counter
@@ -90,7 +89,7 @@ def test_a_dead_server_is_tried_again_while_others_work(tcp, store, records, sen
 def test_a_silent_replica_loses_its_reads_before_they_time_out(tcp, store, records):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts([paused, tcp.expert_server(store)], timeout=4)
-        paused.process.send_signal(signal.SIGSTOP)
+        paused.pause()
         read_all(client, records)
 
 
@@ -221,7 +220,7 @@ def test_lists_as_people_type_them(tcp, store):
 def test_closing_does_not_wait_for_a_server_that_never_answers(tcp, store):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts([paused, tcp.expert_server(store)], timeout=600)
-        paused.process.send_signal(signal.SIGSTOP)
+        paused.pause()
         client._loop._for_caller(client._loop._dispatcher.recover)  # so that it dials again
         time.sleep(0.1)
         closer = threading.Thread(target=client.close)
