@@ -14,9 +14,9 @@ import triton.language as tl
 from slotwise.kernels.append import as_bytes
 from slotwise.kernels.cascade_plan import MAX_GROUP, CascadePlan, load_fields
 from slotwise.kernels.launch import IS_COMPILED, launch, power_of_two
+from slotwise.kernels.sinks import LOG2_E
 from slotwise.kernels.unpack import e4m3_over_256
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 # Weights fill fp16's range, or the small ones would be lost beside a key that takes nearly all.
 _LOG2_TOP_WEIGHT = tl.constexpr(15)
 _MERGED_NUMBERS = 1024  # that a warp merges at once
@@ -61,7 +61,7 @@ def _multiplies_from_shared() -> bool:
 @triton.jit
 def _tanh(x):
     """Near 0 the formula cancels, and a large soft cap would magnify that."""
-    return tl.where(tl.abs(x) < 1 / 256, x, 1 - 2 / (1 + tl.exp2(x * (2 * _LOG2_E))))
+    return tl.where(tl.abs(x) < 1 / 256, x, 1 - 2 / (1 + tl.exp2(x * (2 * LOG2_E))))
 
 
 @triton.jit
@@ -79,7 +79,14 @@ def _load_vectors(starts, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
 
 @triton.jit(
     do_not_specialize=["tokens_per_request"],
-    do_not_specialize_on_alignment=["qo_indptr", "indptr", "indices"],
+    do_not_specialize_on_alignment=[
+        "items",
+        "num_items",
+        "order",
+        "qo_indptr",
+        "indptr",
+        "indices",
+    ],
 )
 def _attend_to_prefixes(
     partial_out, partial_lse, q, k_pages, v_pages,
@@ -108,7 +115,7 @@ def _attend_to_prefixes(
     KEYS: tl.constexpr = 64 if IS_COMPILED and K_DIM <= 128 and _multiplies_from_shared() else 32
     k_pages += kv_head * k_head_stride
     v_pages += kv_head * v_head_stride
-    log2_scale = _LOG2_E * (scale if soft_cap is None else soft_cap)
+    log2_scale = LOG2_E * (scale if soft_cap is None else soft_cap)
     top = tl.full((TILE,), -3e38, tl.float32)
     total, result = tl.zeros((TILE,), tl.float32), tl.zeros((TILE, V_DIM), tl.float32)
     for done in range(0, keys, KEYS):
@@ -145,7 +152,8 @@ def _attend_to_prefixes(
 
 
 @triton.jit(
-    do_not_specialize=["tokens_per_request"], do_not_specialize_on_alignment=["qo_indptr", "lse"]
+    do_not_specialize=["tokens_per_request"],
+    do_not_specialize_on_alignment=["lse", "num_partials", "requests", "qo_indptr"],
 )
 def _merge_prefixes(
     out, lse, partial_out, partial_lse, num_partials, requests, qo_indptr,

@@ -203,7 +203,10 @@ def _write_items(
         "batch_size", "num_tokens", "page_size", "tokens_per_request", "max_group", "budget",
         "min_prefix", "min_saved", "min_step_saved",
     ],
-    do_not_specialize_on_alignment=["qo_indptr", "indptr", "indices", "last_page_len"],
+    do_not_specialize_on_alignment=[
+        "order", "positions", "requests", "items", "num_items",
+        "qo_indptr", "indptr", "indices", "last_page_len",
+    ],
 )  # fmt: skip
 def _find_groups(
     order, positions, requests, items, num_items,
@@ -243,8 +246,11 @@ def _find_groups(
 
 @triton.jit(
     do_not_specialize=["page_size"],
-    do_not_specialize_on_alignment=["indptr", "indices", "last_page_len"],
-)
+    do_not_specialize_on_alignment=[
+        "num_partials", "suffix_indptr", "suffix_last_page_len", "requests", "num_items",
+        "indptr", "indices", "last_page_len",
+    ],
+)  # fmt: skip
 def _write_suffixes(
     num_partials, suffix_indptr, suffix_last_page_len, requests, num_items,
     indptr, indices, last_page_len, page_size, BLOCK: tl.constexpr,

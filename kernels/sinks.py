@@ -13,7 +13,7 @@ import triton.language as tl
 from slotwise.kernels.append import tile
 from slotwise.kernels.launch import ceil_div, launch
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit(do_not_specialize=["num_vectors"], do_not_specialize_on_alignment=["sinks"])
@@ -25,7 +25,7 @@ def _apply_sinks(
     dim = tl.arange(0, BLOCK_DIM)[None, :]
     given = vector < num_vectors
     log2_sum = tl.load(log2_sums + vector, given, 0.0)
-    log2_sink = tl.load(sinks + vector % HEADS * sink_stride).to(tl.float32) * _LOG2_E
+    log2_sink = tl.load(sinks + vector % HEADS * sink_stride).to(tl.float32) * LOG2_E
     # An empty row's logarithm is -inf, and so may a sink be.
     excess = log2_sink - tl.maximum(log2_sum, -1e30)
     kept = 1 / (1 + tl.exp2(tl.minimum(excess, 126.0, tl.PropagateNan.ALL)))
@@ -46,4 +46,4 @@ def apply_sinks(out: torch.Tensor, log2_sums: torch.Tensor, sinks: torch.Tensor)
 
 
 def apply_sinks_torch(out: torch.Tensor, log2_sums: torch.Tensor, sinks: torch.Tensor) -> None:
-    out.mul_(torch.sigmoid(log2_sums.clamp(min=-1e30) / _LOG2_E.value - sinks)[..., None])
+    out.mul_(torch.sigmoid(log2_sums.clamp(min=-1e30) / LOG2_E.value - sinks)[..., None])

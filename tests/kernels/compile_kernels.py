@@ -135,7 +135,8 @@ def cascade():
     ):
         q, pool = torch.zeros(rows, 8, dim).bfloat16(), torch.zeros(1, 16, 2, dim).to(kv_dtype)
         csr = [array[rows % 2 :] for array in empty_csr(rows + rows % 2, 64, "cpu")]
-        arrays = (torch.zeros(size).int() for size in array_sizes(rows, rows))
+        sizes = array_sizes(rows, rows)
+        arrays = torch.zeros(sum(sizes)).int().split(sizes)
         groups = CascadePlan(*arrays, tokens, tokens + 1, rows)
         write_cascade_plan(csr[0], csr, rows * tokens, rows, groups)
         partials = attend_to_prefixes(q, pool, pool, csr[0], *csr[:2], groups, 1.0, soft_cap)

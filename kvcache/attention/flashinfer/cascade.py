@@ -7,7 +7,6 @@ import torch
 
 from slotwise.kernels.cascade import attend_to_prefixes, max_group, merge_prefixes
 from slotwise.kernels.cascade_plan import CascadePlan, array_sizes, write_cascade_plan
-from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.attention.flashinfer.base import Resources, Workspace
 from slotwise.kvcache.attention.flashinfer.fa2 import DevicePlanned
@@ -79,16 +78,14 @@ class Cascade(DevicePlanned):
     def _lay_out_parts(self, batch: Batch) -> _Parts:
         # The memory is taken in any case, for a later batch of this size that a capture may hold.
         sizes = array_sizes(batch.num_rows, self._budget)
-        aligned = [ceil_div(size, 4) * 4 for size in sizes]
-        memory = self._plans.at_least(4 * sum(aligned)).view(torch.int32)
+        memory = self._plans.at_least(4 * sum(sizes))
         queries = max(batch.max_query_len, 1)
         if not batch.is_decode and self._max_group(queries) < 2:
             queries = 1  # It has prompts, and the requests that decode beside them may be grouped.
         if min(fitting := self._max_group(queries), batch.num_rows) < 2:
             return _Parts(None, batch.unplanned())
 
-        arrays = memory[: sum(aligned)].split(aligned)
-        arrays = (array[:size] for array, size in zip(arrays, sizes, strict=True))
+        arrays = memory.view(torch.int32)[: sum(sizes)].split(sizes)
         plan = CascadePlan._make([*arrays, queries, fitting, self._budget])
         csr = plan.suffix_indptr, batch.metadata.paged_kv_indices, plan.suffix_last_page_len
         metadata = FlashInferKvMetadata(*csr, self._layer.page_size)
