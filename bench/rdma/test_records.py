@@ -34,7 +34,8 @@ def test_verbs(report, pytestconfig):
     elif REMOTE or not shutil.which("qemu-system-x86_64"):
         pytest.skip("needs an RDMA device, or QEMU for Soft-RoCE")
     else:
-        guest = ["tests/soft-roce", "--rails", "2", "--"]
+        # `ib_read_bw` spins, so on a guest with one thread it would starve its own transfers.
+        guest = ["tests/soft-roce", "--rails", "2", *sized(["--mttcg"], []), "--"]
         command = [*guest, sys.executable, "-m", "bench.rdma.rates", sized("48", "16"), "1"]
         output = subprocess.check_output(command, cwd=pytestconfig.rootpath)
         where, by_size = "Soft-RoCE", json.loads(output)
