@@ -20,6 +20,7 @@ Reader = Callable[[int], bytes]
 
 MAX_RAILS = 8
 MAX_GIDS = 8  # offered for one rail
+MAX_LID = 0xBFFF  # higher ones are multicast
 MAX_REGIONS = 4096
 MAX_TRAFFIC_CLASS, MAX_SERVICE_LEVEL = 255, 15
 MAX_MODEL_NAME = 8192
@@ -35,6 +36,7 @@ RAIL_REQUEST = struct.Struct("<16sBB")  # the client's GID, traffic class, servi
 GOODBYE = (0xFFFFFFFF, 0xFFFFFFFF)
 _QUEUE_PAIR = struct.Struct("<II16s")
 _REGION = struct.Struct("<QI")
+_LID = struct.Struct("<H")
 
 
 class Mode(IntEnum):
@@ -43,8 +45,8 @@ class Mode(IntEnum):
     TCP_RECORDS = 0
     VERBS = 1
     TCP_SPANS = 0x80
-    VERBS_WITH_MTU = 0x81
     VERBS_IN_PIECES = 0x82
+    VERBS_WITH_LIDS = 0x83
 
 
 class RailOffer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -53,6 +55,10 @@ class RailOffer(msgspec.Struct, frozen=True, omit_defaults=True):
     other_gids: Annotated[tuple[str, ...], Meta(max_length=MAX_GIDS - 1)] = ()
     traffic_class: Annotated[int, Meta(ge=0, le=MAX_TRAFFIC_CLASS)] = 0
     service_level: Annotated[int, Meta(ge=0, le=MAX_SERVICE_LEVEL)] = 0
+    # Only an InfiniBand rail has these. The last two help a client to tell fabrics apart.
+    lid: Annotated[int, Meta(ge=0, le=MAX_LID)] = 0
+    sm_lid: int = 0  # the subnet manager's
+    device: str = ""
 
 
 class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -61,7 +67,7 @@ class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
     rails: list[RailOffer | None]  # None keeps the place of a rail that is down
     stamp: str  # changes when files change in a way that the manifest would not show
     digest: str = ""  # of samples of files that carry no checksums; the same for every copy
-    piece_bytes: Annotated[int, Meta(ge=1)] | None = None  # the longest region, in mode 0x82
+    piece_bytes: Annotated[int, Meta(ge=1)] | None = None  # the longest region
     checksums: bytes = b""  # for those files: a CRC-32 of each record, or each block of a tensor
 
 
@@ -155,6 +161,17 @@ def read_rail_requests(read: Reader, count: int) -> list[tuple[bytes, int, int]]
     if (level := max(level for *_, level in requests)) > MAX_SERVICE_LEVEL:
         raise PeerError(f"the service level is {level}, over {MAX_SERVICE_LEVEL}")
     return requests
+
+
+def encode_lids(lids: Sequence[int]) -> bytes:
+    return b"".join(map(_LID.pack, lids))
+
+
+def read_lids(read: Reader, count: int) -> list[int]:
+    lids = [lid for (lid,) in _LID.iter_unpack(read(count * _LID.size))]
+    if max(lids) > MAX_LID:
+        raise PeerError(f"the LID {max(lids):#x} is not a unicast address")
+    return lids
 
 
 def read_ack(read: Reader) -> None:

@@ -78,11 +78,11 @@ class Server(ABC):
             self._check_files()
             if rails is not None:
                 self._register(specs)
+            for device in self._devices:
+                device.spec = device.spec.or_else(traffic_class, service_level)
+            self.rails = [device.name for device in self._devices]
+            self._listener.start(self._serve)
             on_failure.pop_all()
-        for device in self._devices:
-            device.spec = device.spec.or_else(traffic_class, service_level)
-        self.rails = [device.name for device in self._devices]
-        self._listener.start(self._serve)
 
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child shares the sockets and the devices
@@ -135,10 +135,10 @@ class Server(ABC):
 
     def _answer(self, channel: Channel, export: Export) -> None:
         mode = channel.read(1)[0]
-        if mode in (wire.Mode.VERBS, wire.Mode.VERBS_WITH_MTU, wire.Mode.VERBS_IN_PIECES):
+        if mode in (wire.Mode.VERBS, wire.Mode.VERBS_IN_PIECES, wire.Mode.VERBS_WITH_LIDS):
             if not self._devices:
                 raise PeerError(f"it asked for verbs, but {self.no_verbs_reason}")
-            if mode != wire.Mode.VERBS_IN_PIECES and not export.one_region_a_file:
+            if mode == wire.Mode.VERBS and not export.one_region_a_file:
                 raise PeerError("it cannot read files that are registered in pieces")
             serve_verbs(channel, self._devices, export.regions, mode)
         else:

@@ -77,8 +77,8 @@ def _request(
     rails: Sequence[wire.RailOffer | None],
     offer: wire.Offer | None,
 ) -> bytes:
-    if not (offer and offer.piece_bytes):
-        return bytes([Mode.VERBS_WITH_MTU if offer else Mode.VERBS, len(rails)])
+    if not offer:
+        return bytes([Mode.VERBS, len(rails)])
     return bytes([Mode.VERBS_IN_PIECES, len(rails)]) + b"".join(map(_rail_request, devices, rails))
 
 

@@ -21,6 +21,8 @@ def pair_rails(
         return list(devices if named else devices[:1])
     if not any(offer.rails):
         raise NoVerbs("the server has no working RDMA device")
+    if not offer.piece_bytes:
+        raise NoVerbs("the server offers no verbs mode that this client speaks: upgrade it")
     if named:
         if len(devices) > len(offer.rails):
             raise NoVerbs(f"{len(devices)} rails were named; the server has {len(offer.rails)}")

@@ -33,6 +33,7 @@ WEIGHTS = {
     ],
 }
 read_two_rails = partial(wire.read_rails, read_one=VerbsServerParams.read, expected=2)
+read_two_lids = partial(wire.read_lids, count=2)
 read_manifest = partial(wire.read_frame, limit=wire.MAX_EXPERT_MANIFEST, what="manifest")
 decode_weight_manifest = partial(wire.decode_json, kind=WeightManifest)
 
@@ -50,6 +51,11 @@ def test_rails_and_model_request():
     assert wire.encode_model_request("naïve") == b"\x06\0\0\0na\xc3\xafve"
 
 
+def test_lids():
+    assert wire.encode_lids([0x102, 0, 0xBFFF]) == bytes.fromhex("0201 0000 ffbf")
+    assert wire.decode(read_two_lids, bytes.fromhex("0000 ffbf")) == [0, 0xBFFF]
+
+
 @pytest.mark.parametrize(
     ("decoder", "data", "cause"),
     [
@@ -60,6 +66,7 @@ def test_rails_and_model_request():
         (read_two_rails, "00", "rail count is 0"),
         (read_two_rails, "09", "rail count is 9"),
         (read_two_rails, "01" + SERVER, "2 was agreed"),
+        (read_two_lids, "0100 00c0", "LID 0xc000 is not a unicast"),
         (wire.read_ack, "07", "status 7"),
         (wire.read_model_request, "00000000", "length is 0"),
         (wire.read_model_request, "01200000", "length is 8193"),

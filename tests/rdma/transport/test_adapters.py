@@ -120,22 +120,22 @@ def test_a_shard_pins_only_its_own_records_and_all_ask_for_relaxed_ordering(fabr
         assert pinned == [(8192, devices.REMOTE_READ | 1 << 20)] * 2
 
 
-@pytest.mark.parametrize("mode", [wire.Mode.VERBS, wire.Mode.VERBS_WITH_MTU])
 @pytest.mark.parametrize(("shard", "most"), [("1/2", 1 << 40), (None, 16384)])
-def test_a_client_that_expects_whole_files_is_given_no_pieces(fabric, store, mode, shard, most):
+def test_a_client_that_expects_whole_files_is_given_no_pieces(fabric, store, shard, most):
     fabric.adapters["far"].max_mr_size = most
     with ExpertServer(store, rails=["far"], shard=shard) as server, dial(server.address) as sock:
         receive_frame(sock)
-        sock.sendall(bytes([mode, 1]))
+        sock.sendall(bytes([wire.Mode.VERBS, 1]))
         assert receive(sock, 1) == b""
 
 
-def test_a_server_that_knows_no_pieces_is_still_read(fabric, store, records, monkeypatch):
+def test_a_server_that_knows_no_pieces_is_read_over_tcp(fabric, store, records, monkeypatch):
     offer = wire.Offer
     with ExpertServer(store, rails=["far"]) as server:
-        monkeypatch.setattr(wire, "Offer", lambda rails, stamp, *_: offer(rails, stamp))
-        with ExpertClient(server.address, "verbs", rails=["near"]) as client:
-            assert client.fetch(1, 3) == records[1, 3]
+        monkeypatch.setattr(wire, "Offer", lambda rails, stamp, *_, **__: offer(rails, stamp))
+        with ExpertClient(server.address, rails=["near"]) as client:
+            assert (client.transport, client.fetch(1, 3)) == ("tcp", records[1, 3])
+            assert "upgrade it" in client.fallback_reason
 
 
 def test_too_many_pieces_are_refused(fabric, big_store):
