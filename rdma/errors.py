@@ -9,6 +9,14 @@ class LinkLost(PeerError):
     """The connection broke or went silent. Connecting again may mend it."""
 
 
+class HungUp(LinkLost):
+    """The peer closed or reset the connection."""
+
+
+class Refused(LinkLost):
+    """The server said why it turns this client away. It may admit it later, or a replica now."""
+
+
 class NotServed(PeerError, ValueError):
     """The caller named a record or tensor that the server's manifest lacks."""
 
