@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from slotwise.rdma.formats.checkpoint import Checkpoint
@@ -28,6 +28,7 @@ from slotwise.serving.streaming.sources import (
     config_folder,
     expert_client,
     finding,
+    load_config,
     open_weights,
 )
 
@@ -112,17 +113,23 @@ def _local_model(
     name: str, revision: str | None, dtype: torch.dtype | str, device: torch.device
 ) -> Any:
     auto_class: Any = AutoModelForCausalLM
-    folder = None
+    folder = config = None
     with suppress(OSError, ValueError):  # an adapter has none; of other faults transformers tells
         folder = config_folder(name, revision)
     if folder:
         if (shipped := _ours_to_expand(folder, device)) not in (None, PLAIN):
             with open_weights(None, name, folder) as source:
                 return Outline(name, folder, dtype, shipped).filled(source)
-        auto_class = auto_class_for(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+        config = load_config(folder)
+        auto_class = auto_class_for(config)
     with finding(name), on_the_host():
         model, report = auto_class.from_pretrained(
-            name, dtype=dtype, revision=revision, trust_remote_code=False, output_loading_info=True
+            name,
+            config=config,
+            dtype=dtype,
+            revision=revision,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     # A streamed model is saved without its experts, and transformers would make up random ones.
     if missing := sorted(filter(is_expert_weight, report["missing_keys"])):

@@ -8,7 +8,6 @@ import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     GenerationConfig,
@@ -20,6 +19,7 @@ from slotwise.rdma.formats.shipped import Shipped
 from slotwise.serving.models.expert_layers import experts_modules
 from slotwise.serving.models.kv_scales import keep_kv_scales, kv_scales_in
 from slotwise.serving.streaming.expanding import expand_in_place
+from slotwise.serving.streaming.sources import load_config
 from slotwise.serving.streaming.weights import Weights
 
 
@@ -45,7 +45,7 @@ class Outline:
     def __init__(
         self, name: str, folder: Path, dtype: torch.dtype | str, shipped: Shipped | None
     ) -> None:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = load_config(folder)
         text = config.get_text_config()
         self._dtype = (config.dtype or text.dtype) if dtype == "auto" else dtype
         self._name, self._shipped = name, shipped

@@ -7,8 +7,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import NoReturn, TypedDict, Unpack
 
+import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from slotwise.rdma import ExpertClient, ExpertServer, WeightClient
@@ -55,6 +57,26 @@ def config_folder(name: str, revision: str | None) -> Path:
         with suppress(OSError):
             cached_file(name, optional, revision=folder.name)
     return folder
+
+
+def load_config(name: str | Path) -> PreTrainedConfig:
+    """If transformers does not know the `model_type`, the class in `architectures` decides."""
+    stated, _ = PreTrainedConfig.get_config_dict(name)
+    if (model_type := stated.get("model_type")) in CONFIG_MAPPING:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    architectures = stated.get("architectures") or []
+    for architecture in architectures:
+        model_class = getattr(transformers, str(architecture), None)
+        if config_class := getattr(model_class, "config_class", None):
+            stated.pop("auto_map", None)
+            # transformers renames a checkpoint's tensors by the model type.
+            stated["model_type"] = config_class.model_type
+            return config_class.from_dict(stated, name_or_path=str(name))
+    raise ValueError(
+        f"{name} has model_type {model_type!r} and architectures {architectures!r}, which "
+        f"transformers {transformers.__version__} does not know. A newer one may; slotwise never "
+        "runs a model's own code"
+    )
 
 
 def open_weights(
