@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NoReturn, TypedDict, Unpack
 
 import transformers
-from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from slotwise.rdma import ExpertClient, ExpertServer, WeightClient
-from slotwise.rdma.formats.checkpoint import HUB_FILES, MODELOPT_CONFIG, Checkpoint
+from slotwise.rdma.formats import hub
+from slotwise.rdma.formats.checkpoint import MODELOPT_CONFIG, Checkpoint
 from slotwise.rdma.transport.address import EXPERT_PORT, Address, Addresses
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.streaming.matching import require_own_weights
@@ -53,7 +53,7 @@ def config_folder(name: str, revision: str | None) -> Path:
     if config is None:
         raise ValueError(f"{name} is not a model folder: it has no config.json")
     folder = Path(config).parent
-    for optional in ("generation_config.json", MODELOPT_CONFIG):
+    for optional in ("generation_config.json", "adapter_config.json", MODELOPT_CONFIG):
         with suppress(OSError):
             cached_file(name, optional, revision=folder.name)
     return folder
@@ -92,7 +92,7 @@ def open_weights(
 
 def _local_weights(name: str, folder: Path) -> Weights:
     if not Path(name).is_dir():
-        snapshot_download(name, revision=folder.name, allow_patterns=HUB_FILES)
+        hub.download(name, revision=folder.name)
     return local_weights(Checkpoint(folder))
 
 

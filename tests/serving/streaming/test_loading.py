@@ -169,7 +169,7 @@ def test_a_weight_server_with_another_model_of_the_same_name_is_refused(moe, tmp
 def test_another_revision_is_refused_by_name(moe, tmp_path, monkeypatch):
     old, new = (as_snapshot(moe.folder, tmp_path, revision) for revision in ("aaa", "bbb"))
     monkeypatch.setattr(sources, "cached_file", lambda name, file, **_: new / file)
-    monkeypatch.setattr(sources, "snapshot_download", lambda name, **_: new)
+    monkeypatch.setattr(sources.hub, "download", lambda name, **_: new)
     pack(old, tmp_path / "store")
     refusal = "holds acme/tiny at revision aaa, and the model is acme/tiny at revision bbb"
     with pytest.raises(ValueError, match=f"store.* {refusal}"):
