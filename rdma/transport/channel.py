@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
-from slotwise.rdma.errors import LinkLost
+from slotwise.rdma.errors import HungUp, LinkLost
 from slotwise.rdma.transport.address import Address
 
 TICK = 0.05  # seconds between looks at the deadline while a peer is silent
@@ -105,7 +105,7 @@ class Channel:
                 return 0
             raise _lost(fault) from None
         if not count:
-            raise LinkLost("the peer closed the connection")
+            raise HungUp("the peer closed the connection")
         return count
 
     def read(self, count: int) -> bytes:
@@ -205,4 +205,5 @@ def _secure(
 
 
 def _lost(fault: OSError) -> LinkLost:
-    return LinkLost(f"the connection failed: {fault.strerror or fault}")
+    closed = isinstance(fault, ConnectionError | ssl.SSLEOFError | ssl.SSLZeroReturnError)
+    return (HungUp if closed else LinkLost)(f"the connection failed: {fault.strerror or fault}")
