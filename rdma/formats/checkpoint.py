@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,8 +19,6 @@ T = TypeVar("T")
 
 MAX_HEADER_BYTES = 64 << 20
 MODELOPT_CONFIG = "hf_quant_config.json"
-# What to download of a model.
-HUB_FILES = ["model*.safetensors", "model.safetensors.index.json", "config.json", MODELOPT_CONFIG]
 # The first that a folder has decides. The first two are in transformers' order: saving a model
 # whole leaves the index of an earlier save behind.
 _ENTRY_FILES = (
@@ -28,7 +27,7 @@ _ENTRY_FILES = (
     "consolidated.safetensors.index.json",
     "adapter_model.safetensors",
 )
-_UNINDEXED_SHARDS = ("model.safetensors-*.safetensors", "consolidated-*.safetensors")
+UNINDEXED_SHARDS = ("model.safetensors-*.safetensors", "consolidated-*.safetensors")
 _EXTRA = "extra_weights.safetensors"
 _OUR_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
 _LFS_POINTER = b"version https://git-lfs"
@@ -72,8 +71,9 @@ class Checkpoint:
         self.revision = snapshot[2] if snapshot and not self._was_saved_over() else None
         self.tensors: dict[str, TensorInfo] = {}
         for index, shard in enumerate(self.shards):
+            path = shard.relative_to(self.folder).as_posix()
             for tensor in _read_header(shard, index):
-                if homes is None or tensor.extra or homes.get(tensor.name) == shard.name:
+                if homes is None or tensor.extra or homes.get(tensor.name) == path:
                     self.tensors[tensor.name] = tensor
         if not partial and (absent := (homes or {}).keys() - self.tensors.keys()):
             raise ValueError(f"{folder}: the index names {min(absent)!r}, but its shard lacks it")
@@ -142,7 +142,20 @@ class Checkpoint:
 
 def folder_stamp(folder: Path) -> str:
     """It changes whenever the model or the adapter is saved again."""
-    return stamp_of(path for name in _OUR_FILES for path in folder.glob(name) if path.is_file())
+    files = {path for name in _OUR_FILES for path in folder.glob(name) if path.is_file()}
+    with suppress(OSError, ValueError):  # Opening the checkpoint reports a damaged index.
+        files.update(_main_shards(folder, partial=True)[0])  # They may lie in subfolders.
+    return stamp_of(files)
+
+
+def entry_names(folder: Path) -> list[str]:
+    """The files that may hold or index the weights. The first that exists decides."""
+    return [named] if (named := _named_by_config(folder)) else list(_ENTRY_FILES)
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    """Each tensor's file, relative to the model's folder."""
+    return read_json(index, _Index).weight_map
 
 
 def _sample_digest(descriptor: int, tensor: TensorInfo) -> bytes:
@@ -169,26 +182,30 @@ def _main_shards(folder: Path, partial: bool) -> tuple[list[Path], dict[str, str
     for entry in _entry_files(folder, partial):
         if entry.suffix != ".json":
             return [entry], None
-        homes = read_json(entry, _Index).weight_map
+        homes = read_weight_map(entry)
         if names := sorted(set(homes.values()) - {_EXTRA}):
-            return _named_files(entry, names, partial), homes
-    return sorted(path for pattern in _UNINDEXED_SHARDS for path in folder.glob(pattern)), None
+            return _named_files(folder, entry, names, partial), homes
+    return sorted(path for pattern in UNINDEXED_SHARDS for path in folder.glob(pattern)), None
 
 
 def _entry_files(folder: Path, partial: bool) -> list[Path]:
-    config = read_optional_json(folder / "config.json", _Config)
-    if config and config.transformers_weights:
-        return _named_files(folder / "config.json", [config.transformers_weights], partial)
+    if named := _named_by_config(folder):
+        return _named_files(folder, folder / "config.json", [named], partial)
     return [folder / name for name in _ENTRY_FILES if (folder / name).is_file()]
 
 
-def _named_files(naming: Path, names: list[str], partial: bool) -> list[Path]:
+def _named_by_config(folder: Path) -> str | None:
+    config = read_optional_json(folder / "config.json", _Config)
+    return config.transformers_weights if config else None
+
+
+def _named_files(folder: Path, naming: Path, names: list[str], partial: bool) -> list[Path]:
     for name in names:
-        if Path(name).name != name:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(f"{naming} names {name!r}, which is outside its folder")
-        if not (partial or naming.with_name(name).is_file()):
+        if not (partial or (folder / name).is_file()):
             raise ValueError(f"{naming} names {name!r}, which is missing")
-    return [path for path in map(naming.with_name, names) if path.is_file()]
+    return [path for path in map(folder.joinpath, names) if path.is_file()]
 
 
 def _is_downloaded(shard: Path) -> bool:

@@ -4,27 +4,13 @@ import glob
 from pathlib import Path
 
 from slotwise.rdma.formats.checkpoint import (
-    _ENTRY_FILES,
-    _UNINDEXED_SHARDS,
     MODELOPT_CONFIG,
-    _Config,
-    _Index,
-    read_json,
-    read_optional_json,
+    UNINDEXED_SHARDS,
+    entry_names,
+    read_weight_map,
 )
 
 CONFIGS = ("config.json", "adapter_config.json", MODELOPT_CONFIG)
-UNINDEXED_SHARDS = _UNINDEXED_SHARDS
-
-
-def entry_names(folder: Path) -> list[str]:
-    config = read_optional_json(folder / "config.json", _Config)
-    named = config and config.transformers_weights
-    return [named] if named else list(_ENTRY_FILES)
-
-
-def read_weight_map(index: Path) -> dict[str, str]:
-    return read_json(index, _Index).weight_map
 
 
 def model_folder(name: str, revision: str | None = None) -> Path:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from slotwise.rdma.formats.checkpoint import HUB_FILES
+from slotwise.rdma.formats.hub import model_folder
 
 
 def pack(
@@ -22,7 +22,7 @@ def pack(
     """Make an expert store from a mixture-of-experts model."""
     from slotwise import rdma
 
-    folder = _model_folder(model, revision)
+    folder = model_folder(model, revision)
     with _progress("packing") as advance:
         manifest = rdma.pack(folder, store, advance, quantize=quantize)
     kind = manifest.scheme.name if manifest.scheme.block else manifest.dtype
@@ -52,21 +52,6 @@ def verify(store: Annotated[Path, typer.Argument(help="An expert store.")]) -> N
         print(f"all {records} records match their checksums")
     else:
         print(f"all {records} records have the right headers; NVFP4 stores carry no checksums")
-
-
-def _model_folder(model: str, revision: str | None) -> Path:
-    path = Path(model).expanduser()
-    if path.exists() or model.startswith(("/", ".", "~")):
-        if revision:
-            raise ValueError(f"--revision is for a hub name, and {model} is a path")
-        return path
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=HUB_FILES))
-    except (OSError, ValueError) as fault:
-        reason = str(fault).strip().partition("\n")[0]
-        raise ValueError(f"{model!r} is no folder, and the hub did not give it: {reason}") from None
 
 
 @contextmanager
