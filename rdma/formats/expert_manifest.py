@@ -84,7 +84,7 @@ class PackedManifest(msgspec.Struct, frozen=True, dict=True, kw_only=True):
 
 
 class DenseManifest(PackedManifest, frozen=True, kw_only=True):
-    """Format 1: gate, up and down matrices of floats."""
+    """Format 1, which `pack` no longer writes: gate, up and down matrices of floats."""
 
     format_version: int = 1
     dtype: DenseDtype
@@ -93,9 +93,15 @@ class DenseManifest(PackedManifest, frozen=True, kw_only=True):
     def scheme(self) -> Scheme:
         return DENSE
 
+    @property
+    def base_fingerprint(self) -> str:
+        return self.fingerprint
+
     @cached_property
     def layout(self) -> RecordLayout:
-        return records.dense_layout(self.dtype, self.inter, self.hidden)
+        wide, tall = (self.inter, self.hidden), (self.hidden, self.inter)
+        shapes = {"gate": wide, "up": wide, "down": tall}
+        return records.fields_layout({name: (self.dtype, at) for name, at in shapes.items()})
 
 
 class StatedField(msgspec.Struct, frozen=True):
@@ -105,7 +111,7 @@ class StatedField(msgspec.Struct, frozen=True):
 
 
 class FieldsManifest(PackedManifest, frozen=True, kw_only=True):
-    """Format 2: named fields, for quantised, biased and ungated experts."""
+    """Format 2: named fields, which may be quantised, and may have biases or no gate."""
 
     format_version: int = 2
     scheme: Scheme

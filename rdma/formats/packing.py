@@ -12,28 +12,25 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from slotwise.rdma.formats import wire
 from slotwise.rdma.formats.checkpoint import Checkpoint
 from slotwise.rdma.formats.expert_manifest import (
-    DenseManifest,
     FieldsManifest,
     PackedManifest,
     SourceDigests,
     StatedField,
-    StoreManifest,
 )
 from slotwise.rdma.formats.expert_reader import ExpertReader
 from slotwise.rdma.formats.model_config import ModelConfig
 from slotwise.rdma.formats.moe_tensors import find_experts
 from slotwise.rdma.formats.provenance import fingerprint, sample_size, source_digests
 from slotwise.rdma.formats.quantizing import SCHEMES
-from slotwise.rdma.formats.records import Piece, checksum_of, dense_layout, fields_layout
-from slotwise.rdma.formats.schemes import DENSE, PROJECTIONS, Scheme, Shapes
-from slotwise.rdma.formats.store import MANIFEST, ExpertStore
+from slotwise.rdma.formats.records import Piece, checksum_of, fields_layout
+from slotwise.rdma.formats.schemes import PROJECTIONS, Scheme, Shapes
+from slotwise.rdma.formats.store import MANIFEST, read_manifest
 
 Progress = Callable[[int, int], None]
 _OUR_FILE = re.compile(r"experts_\d{5}\.([0-9a-f]{16}\.xpr|part)|manifest\.part")
@@ -45,7 +42,7 @@ def pack(
     progress: Progress = lambda done, total: None,
     *,
     quantize: str | None = None,
-) -> StoreManifest:
+) -> FieldsManifest:
     """Write the experts of the folder `model` to the folder `store`, one record at a time.
 
     `progress` is told the bytes written and the total, after each record. `quantize` is "fp8" or
@@ -75,7 +72,7 @@ def pack(
 
 
 def _write_layers(
-    reader: ExpertReader, draft: StoreManifest, parts: list[Path], progress: Progress
+    reader: ExpertReader, draft: FieldsManifest, parts: list[Path], progress: Progress
 ) -> list[list[int]]:
     count, stride = draft.num_experts, draft.record_stride
     total = len(parts) * count * stride
@@ -100,35 +97,30 @@ def _write_layers(
     return checksums
 
 
-def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> StoreManifest:
+def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> FieldsManifest:
     """The longest manifest that these experts could have: they have no checksums yet."""
     moe, first = reader.moe, min(reader.moe.layers)
     shapes = {name: (a.dtype, a.bits.shape) for name, a in reader.fields(first, 0).items()}
     dtype, inter, hidden = _sizes(checkpoint.name, reader.scheme, shapes)
-    fits_format_1 = reader.scheme == DENSE and tuple(shapes) == PROJECTIONS
-    layout = dense_layout(dtype, inter, hidden) if fits_format_1 else fields_layout(shapes)
-    keys: dict[str, Any] = {
-        "model": checkpoint.name,
-        "revision": checkpoint.revision,
-        "dtype": dtype,
-        "num_moe_layers": len(moe.layers),
-        "num_experts": moe.num_experts,
-        "inter": inter,
-        "hidden": hidden,
-        "record_stride": layout.stride,
-        "moe_layer_to_model_layer": list(moe.layers),
-        "file_tag": "0" * 16,
-        "source_tensors": moe.names,
-        "checksums": [[0xFFFFFFFF] * moe.num_experts] * len(moe.layers),
-        "source_digests": SourceDigests("0" * 64, "0" * 64),
-    }
-    if fits_format_1:
-        return DenseManifest(fingerprint=checkpoint.fingerprint, **keys)
+    layout = fields_layout(shapes)
     source_bytes = sum(checkpoint.tensors[name].len for name in moe.names)
     sampled = sample_size(
         len(moe.layers), moe.num_experts, source_bytes // (len(moe.layers) * moe.num_experts)
     )
     return FieldsManifest(
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        dtype=dtype,
+        num_moe_layers=len(moe.layers),
+        num_experts=moe.num_experts,
+        inter=inter,
+        hidden=hidden,
+        record_stride=layout.stride,
+        moe_layer_to_model_layer=list(moe.layers),
+        file_tag="0" * 16,
+        source_tensors=moe.names,
+        checksums=[[0xFFFFFFFF] * moe.num_experts] * len(moe.layers),
+        source_digests=SourceDigests("0" * 64, "0" * 64),
         fingerprint=fingerprint(
             checkpoint.fingerprint, moe.layers, moe.num_experts, sampled, checkpoint.read_rows
         ),
@@ -137,7 +129,6 @@ def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> StoreManifest:
         scheme=reader.scheme,
         fields={name: StatedField(*field) for name, field in layout.fields.items()},
         source_interleaved=reader.interleaved,
-        **keys,
     )
 
 
@@ -153,15 +144,13 @@ def _sizes(model: str, scheme: Scheme, shapes: Shapes) -> tuple[str, int, int]:
     return dtype, inter, hidden
 
 
-def _with_checksums(draft: StoreManifest, checksums: list[list[int]]) -> StoreManifest:
-    content: list[object] = [draft.dtype, draft.inter, draft.hidden, checksums]
-    if isinstance(draft, FieldsManifest):
-        content += [draft.scheme, draft.fields]
+def _with_checksums(draft: FieldsManifest, checksums: list[list[int]]) -> FieldsManifest:
+    content = [draft.dtype, draft.inter, draft.hidden, checksums, draft.scheme, draft.fields]
     tag = hashlib.sha256(msgspec.json.encode(content)).hexdigest()[:16]
     return msgspec.structs.replace(draft, checksums=checksums, file_tag=tag)
 
 
-def _check_limits(manifest: StoreManifest) -> None:
+def _check_limits(manifest: FieldsManifest) -> None:
     if manifest.num_moe_layers > wire.MAX_REGIONS:
         raise ValueError(f"the model is over the limit of {wire.MAX_REGIONS} MoE layers")
     if len(msgspec.json.encode(manifest)) + wire.MAX_OFFER > wire.MAX_EXPERT_MANIFEST:
@@ -203,7 +192,7 @@ def _sweep(folder: Path) -> None:
 def _files_of_store(folder: Path, ours: set[Path]) -> set[Path]:
     """The layer files to keep until a new manifest is in place."""
     try:
-        store = ExpertStore(folder)
+        manifest = read_manifest(folder).manifest
     except ValueError as fault:
         # Files with our names show that the manifest was ours, and not some other program's.
         if layers := {path for path in ours if path.suffix == ".xpr"}:
@@ -211,9 +200,9 @@ def _files_of_store(folder: Path, ours: set[Path]) -> set[Path]:
         raise ValueError(
             f"{fault}. If {folder} was a store, delete it and pack again; or choose another folder"
         ) from None
-    if not isinstance(store.manifest, PackedManifest):
+    if not isinstance(manifest, PackedManifest):
         raise ValueError(f"{folder} holds an NVFP4 store, which pack will not replace")
-    return set(store.files)
+    return {folder / manifest.file_name(layer) for layer in range(manifest.num_moe_layers)}
 
 
 def _write(path: Path, pieces: Iterable[Piece]) -> None:

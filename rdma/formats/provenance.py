@@ -61,7 +61,7 @@ def difference(
     config: ModelConfig | None = None,
 ) -> str | None:
     """How the experts among `tensors` are not the store's. It reads them all, and no record."""
-    if isinstance(store, FieldsManifest):
+    if isinstance(store, FieldsManifest) and store.scheme != DENSE:
         layers = by_layer([tensors[name] for name in store.source_tensors if name in tensors])
         sizes = store.num_experts, store.fingerprint_experts
         if fingerprint(store.base_fingerprint, layers, *sizes, read) != store.fingerprint:

@@ -42,7 +42,7 @@ class RecordLayout:
 
     def body(self, arrays: Mapping[str, Array]) -> list[Piece] | None:
         """A record's bytes after its header, or None if `arrays` are not its fields."""
-        if arrays.keys() != self.fields.keys() - {"gate_up"}:
+        if arrays.keys() != self.fields.keys():
             return None
         pieces, end = list[Piece](), HEADER_BYTES
         for name, array in arrays.items():
@@ -57,7 +57,8 @@ class RecordLayout:
         """Kernels rely on the alignment, and a field must not show another's bytes."""
         end = HEADER_BYTES
         for name, field in sorted(self.fields.items(), key=lambda named: named[1].offset):
-            if field.offset < end or field.offset % FIELD_ALIGN or field.end > self.stride:
+            misaligned = field.offset % FIELD_ALIGN and not (name == "up" and self._gate_up)
+            if field.offset < end or misaligned or field.end > self.stride:
                 raise ValueError(f"the field {name!r} cannot begin at byte {field.offset}")
             end = field.end
         if self.stride % RECORD_ALIGN:
@@ -78,8 +79,16 @@ class RecordLayout:
             name: records[..., field.offset : field.end]
             .view(DTYPES[field.dtype].to_torch())
             .unflatten(-1, field.shape)
-            for name, field in self.fields.items()
+            for name, field in (self._gate_up | self.fields).items()
         }
+
+    @property
+    def _gate_up(self) -> dict[str, Field]:
+        """Gate and up as one matrix, if nothing lies between them."""
+        gate = self.fields.get("gate")
+        if not gate or self.fields["up"] != gate._replace(offset=gate.end):
+            return {}
+        return {"gate_up": gate._replace(shape=(2 * gate.shape[0], gate.shape[1]))}
 
 
 def checksum_of(body: Iterable[Piece]) -> int:
@@ -93,20 +102,12 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def dense_layout(dtype: str, inter: int, hidden: int) -> RecordLayout:
-    gate = Field(HEADER_BYTES, dtype, (inter, hidden))
-    up = Field(gate.end, dtype, (inter, hidden))
-    down = Field(round_up(up.end, FIELD_ALIGN), dtype, (hidden, inter))
-    gate_up = Field(gate.offset, dtype, (2 * inter, hidden))
-    fields = {"gate_up": gate_up, "gate": gate, "up": up, "down": down}
-    return RecordLayout(round_up(down.end, RECORD_ALIGN), fields)
-
-
 def fields_layout(shapes: Mapping[str, tuple[str, tuple[int, ...]]]) -> RecordLayout:
-    """Fields of these dtypes and shapes, one after another."""
-    fields, end = {}, HEADER_BYTES
+    """Fields of these dtypes and shapes, one after another. No padding parts gate from up."""
+    fields, end = dict[str, Field](), HEADER_BYTES
     for name, (dtype, shape) in shapes.items():
-        fields[name] = Field(round_up(end, FIELD_ALIGN), dtype, shape)
+        joined = [*fields, name] == ["gate", "up"]
+        fields[name] = Field(end if joined else round_up(end, FIELD_ALIGN), dtype, shape)
         end = fields[name].end
     return RecordLayout(round_up(end, RECORD_ALIGN), fields)
 

@@ -11,7 +11,7 @@ import torch
 from slotwise.rdma import ExpertClient
 from slotwise.rdma.formats.buffers import as_bytes
 from slotwise.rdma.formats.checkpoint import Checkpoint
-from slotwise.rdma.formats.expert_manifest import FieldsManifest, Nvfp4Manifest, StoreManifest
+from slotwise.rdma.formats.expert_manifest import Nvfp4Manifest, StoreManifest
 from slotwise.rdma.formats.memo import remembered
 from slotwise.rdma.formats.model_config import ModelConfig, layer_number
 from slotwise.rdma.formats.moe_tensors import Layer, by_layer, is_expert_weight, matrices_of
@@ -50,8 +50,7 @@ def require_own_store(
         if name := _verdict(source, client.stamp, lambda: _differing_nvfp4(client, store, source)):
             raise ValueError(f"{holder} is not of {weights.identity}: its {name} differs")
         return
-    others = store.base_fingerprint if isinstance(store, FieldsManifest) else store.fingerprint
-    weights.identity.require(Identity(store.model, store.revision, others), holder)
+    weights.identity.require(Identity(store.model, store.revision, store.base_fingerprint), holder)
     if not _hub_vouches(store.revision, source) and (found := _difference(store, source, folder)):
         raise ValueError(
             f"{holder} holds {store.model}, and the model is {weights.identity}: {found}; "
@@ -75,7 +74,7 @@ def _difference(store: StoreManifest, weights: Weights, folder: Path | None) -> 
             return "their weights differ"
         if found.experts == stated.experts:
             return None
-        if isinstance(store, FieldsManifest) and weights.has_experts():
+        if store.scheme.block and weights.has_experts():
             return "their experts differ"
     if not weights.has_experts():
         return None

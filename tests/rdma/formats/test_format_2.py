@@ -59,7 +59,7 @@ def test_pack_still_writes_it_and_its_keys_include_format_1s(tmp_path):
     again = json.loads((tmp_path / "again" / "manifest.json").read_text())
     assert again == MANIFEST | {"source_digests": again["source_digests"]}
     assert samples.stored_records(tmp_path / "again") == samples.stored_records(FORMAT_2 / "store")
-    format_1 = json.loads((samples.make_store(tmp_path) / "manifest.json").read_text())
+    format_1 = json.loads((FORMAT_2.with_name("format_1") / "store/manifest.json").read_text())
     assert format_1.keys() < again.keys()
 
 

@@ -101,18 +101,54 @@ def described_digest(tensors, names):
     return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
-def test_pack_writes_version_1(tmp_path):
+def tiny_tensors():
     matrices = [("F16", [1, 2], b"gate"), ("F16", [2, 1], b"down"), ("F16", [1, 2], b"upup")]
     tensors = dict(zip(V1_MANIFEST["source_tensors"], matrices, strict=True))
-    tensors["norm"] = ("U8", [2, 5000], bytes(range(250)) * 40)
-    pack(model_of(tmp_path / "tiny", tensors), tmp_path / "store")
-    files = contents(tmp_path / "store")
-    digests = {
-        "experts": described_digest(tensors, V1_MANIFEST["source_tensors"]),
-        "others": described_digest(tensors, ["norm"]),
+    return tensors | {"norm": ("U8", [2, 5000], bytes(range(250)) * 40)}
+
+
+def test_pack_writes_floats_in_version_2_where_version_1_had_them(tmp_path):
+    tensors = tiny_tensors()
+    tag = pack(model_of(tmp_path / "tiny", tensors), tmp_path / "store").file_tag
+    files, base = contents(tmp_path / "store"), V1_MANIFEST["fingerprint"]
+    assert json.loads(files.pop("manifest.json")) == V1_MANIFEST | {
+        "format_version": 2,
+        "file_tag": tag,
+        "source_digests": {
+            "experts": described_digest(tensors, V1_MANIFEST["source_tensors"]),
+            "others": described_digest(tensors, ["norm"]),
+        },
+        "scheme": {"name": "dense", "block": None},
+        "fields": {
+            "gate": {"offset": 256, "dtype": "F16", "shape": [1, 2]},
+            "up": {"offset": 260, "dtype": "F16", "shape": [1, 2]},
+            "down": {"offset": 512, "dtype": "F16", "shape": [2, 1]},
+        },
+        "source_interleaved": False,
+        "base_fingerprint": base,
+        "fingerprint_experts": 1,
+        "fingerprint": hashlib.sha256(base.encode() + b"gatedownupup").hexdigest(),
     }
-    assert json.loads(files.pop("manifest.json")) == V1_MANIFEST | {"source_digests": digests}
-    assert files == {f"experts_00000.{V1_MANIFEST['file_tag']}.xpr": V1_RECORD}
+    assert files == {f"experts_00000.{tag}.xpr": V1_RECORD[:4] + b"\2" + V1_RECORD[5:]}
+
+
+def test_version_1_opens_with_the_views_of_version_2_and_is_packed_over(tmp_path):
+    (store := tmp_path / "store").mkdir()
+    (store / "manifest.json").write_text(json.dumps(V1_MANIFEST))
+    (store / f"experts_00000.{V1_MANIFEST['file_tag']}.xpr").write_bytes(V1_RECORD)
+    for version in (1, 2):
+        with ExpertServer(store) as server, ExpertClient(server.address, "tcp") as client:
+            assert client.manifest.format_version == version
+            views = client.views(client.fetch(0, 0))
+        found = {name: (view.shape, view.numpy().tobytes()) for name, view in views.items()}
+        assert found == {
+            "gate_up": ((2, 2), b"gateupup"),
+            "gate": ((1, 2), b"gate"),
+            "up": ((1, 2), b"upup"),
+            "down": ((2, 1), b"down"),
+        }
+        pack(model_of(tmp_path / "tiny", tiny_tensors()), store)
+    assert len(contents(store)) == 2
 
 
 def test_layers_and_experts_sort_as_numbers(tmp_path):

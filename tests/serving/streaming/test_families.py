@@ -101,8 +101,7 @@ def edit_tensors(folder, change):
 @pytest.mark.parametrize("family", [*FAMILIES, *WRAPPERS])
 def test_families(tmp_path, family):
     stock = saved(tmp_path / "m", family)
-    version = pack(tmp_path / "m", tmp_path / "store").format_version
-    assert version == (2 if family in ("gpt_oss", "nemotron_h") else 1)
+    assert pack(tmp_path / "m", tmp_path / "store").format_version == 2
     assert_streams_like(stock, tmp_path / "m", tmp_path / "store")
 
 
@@ -115,7 +114,8 @@ def test_stacks_pack_to_the_same_records_whichever_way_they_are_turned(tmp_path)
     )
     second = pack(tmp_path / "m", tmp_path / "second")
     assert second.source_digests.experts != first.source_digests.experts
-    assert replace(second, source_digests=first.source_digests) == first
+    sources = {"source_digests": first.source_digests, "fingerprint": first.fingerprint}
+    assert replace(second, **sources) == first
     for store in ("first", "second"):
         assert_streams_like(stock, tmp_path / "m", tmp_path / store)
 
