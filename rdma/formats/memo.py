@@ -13,12 +13,12 @@ _CLOCK_TICK = 0.011  # Linux dates files by a clock that moves at least every 10
 
 def stamp_of(paths: Iterable[Path]) -> str:
     """A digest that changes whenever one of the files is written to or replaced."""
-    stats = {path.name: path.stat() for path in sorted(paths)}
+    stats = [(path.name, path.stat()) for path in sorted(paths)]
     # A second write within one tick would leave the times as they are, so that tick must pass.
-    newest = max((stat.st_ctime for stat in stats.values()), default=0)
+    newest = max((stat.st_ctime for _, stat in stats), default=0)
     time.sleep(min(max(newest + _CLOCK_TICK - time.time(), 0), _CLOCK_TICK))
     # `cp -p` and `rsync` restore a modification time, and cannot restore a change time.
-    versions = [(n, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats.items()]
+    versions = [(n, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats]
     return hashlib.sha256(repr(versions).encode()).hexdigest()
 
 

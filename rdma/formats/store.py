@@ -2,10 +2,12 @@
 
 import os
 import tempfile
+import weakref
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from io import BufferedReader
+from contextlib import ExitStack, suppress
+from io import FileIO
 from pathlib import Path
 
 from slotwise.rdma.errors import PeerError
@@ -13,6 +15,7 @@ from slotwise.rdma.formats import wire
 from slotwise.rdma.formats.checksums import file_checksums
 from slotwise.rdma.formats.expert_manifest import ExpertManifest, PackedManifest
 from slotwise.rdma.formats.memo import remembered, stamp_of
+from slotwise.rdma.formats.open_files import make_room_for_files
 from slotwise.rdma.formats.records import HEADER_BYTES
 from slotwise.rdma.formats.shards import WHOLE, Holding, Shard, sample_digest
 
@@ -21,20 +24,22 @@ _PIECE_BYTES = 1 << 20  # still in the processor's cache when its checksum is ta
 
 
 class ExpertStore:
-    """A store's manifest and file names, seen whole or as one shard. Opening reads no record.
+    """A store's manifest and open files, seen whole or as one shard. Opening reads no record.
 
+    It stays the store that was opened, even if `pack` then replaces it in its folder.
     `experts` are the shard's. The files hold all experts, or after `split` only those.
     """
 
     def __init__(self, folder: str | os.PathLike[str], shard: Shard | None = None) -> None:
         self.folder = Path(folder).expanduser()
-        self._on_disk = _read_manifest(self.folder)
+        self._opened = ExitStack()
+        weakref.finalize(self, self._opened.close).atexit = False
+        while not self._open():
+            self._opened.close()
         self.manifest, self.shard = self._on_disk.manifest, shard or self._on_disk.shard
         if self._on_disk.shard not in (WHOLE, self.shard):
             raise ValueError(f"{self.folder} holds only shard {self._on_disk.shard}, not {shard}")
         self.experts = self.shard.experts(self.manifest.num_experts)
-        layers = range(self.manifest.num_moe_layers)
-        self.files = [self.folder / self.manifest.file_name(layer) for layer in layers]
         self._first = self._on_disk.experts.start
         self.layer_bytes = len(self._on_disk.experts) * self.manifest.layout.stride
 
@@ -74,16 +79,16 @@ class ExpertStore:
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
             (draft := Path(scratch, "shard")).mkdir()
             for path in self.files:
-                _copy_span(path, self.span, draft / path.name)
+                _copy_span(self.readers[path], self.span, draft / path.name)
             holding = self.holding()._replace(checksums=self.added_checksums())
             (draft / MANIFEST).write_bytes(holding.encode())
             draft.replace(target)
 
     def check_sizes(self) -> None:
         for path in self.files:
-            if not path.is_file():
+            if path not in self.readers:
                 raise ValueError(f"the store is damaged: {path} is missing")
-            if (size := path.stat().st_size) != self.layer_bytes:
+            if (size := _size(self.readers[path])) != self.layer_bytes:
                 raise ValueError(
                     f"the store is damaged: {path} has {size} bytes, not {self.layer_bytes}"
                 )
@@ -104,27 +109,41 @@ class ExpertStore:
     def damage(self, layer: int) -> Iterator[tuple[int, str]]:
         """Each damaged expert of a layer, with what is wrong. NVFP4 has headers only to check."""
         manifest, path = self.manifest, self.files[layer]
-        if not path.is_file():
+        if not (file := self.readers.get(path)):
             yield from ((e, f"{path.name} is missing") for e in self.experts)
             return
-        size, stride = path.stat().st_size, manifest.layout.stride
+        size, stride = _size(file), manifest.layout.stride
         piece = memoryview(bytearray(min(stride, _PIECE_BYTES)))
-        with path.open("rb") as file:
-            for expert in self.experts:
-                file.seek(self.offset(expert))
-                if size < self.offset(expert + 1):
-                    yield expert, f"{path.name} ends early"
-                elif fault := _fault(manifest, layer, expert, file, piece):
-                    yield expert, fault
+        for expert in self.experts:
+            file.seek(self.offset(expert))
+            if size < self.offset(expert + 1):
+                yield expert, f"{path.name} ends early"
+            elif fault := _fault(manifest, layer, expert, file, piece):
+                yield expert, fault
         if size > self.layer_bytes:
             yield self.experts[-1], f"{path.name} goes on past its last record"
+
+    def _open(self) -> bool:
+        """False if a pack replaced the manifest meanwhile, and so may have removed its files."""
+        # While the manifest is open, no later one can be given its inode.
+        with _find_manifest(self.folder).open("rb") as first:
+            self._on_disk = read_manifest(self.folder)
+            manifest = self._on_disk.manifest
+            layers = range(manifest.num_moe_layers)
+            self.files = [self.folder / manifest.file_name(layer) for layer in layers]
+            make_room_for_files(len(self.files))
+            self.readers: dict[Path, FileIO] = {}  # of those that are not missing
+            for path in filter(Path.is_file, self.files):
+                with suppress(FileNotFoundError):
+                    self.readers[path] = self._opened.enter_context(FileIO(path))
+            return os.path.samestat(os.fstat(first.fileno()), os.stat(first.name))
 
     def _lacks_checksums(self) -> bool:
         return not isinstance(self.manifest, PackedManifest) and self._on_disk.shard == WHOLE
 
 
 def _fault(
-    manifest: ExpertManifest, layer: int, expert: int, file: BufferedReader, piece: memoryview
+    manifest: ExpertManifest, layer: int, expert: int, file: FileIO, piece: memoryview
 ) -> str | None:
     """What is wrong with the record at which `file` stands. It is read through `piece`."""
     header, expected = file.read(HEADER_BYTES), manifest.header(layer, expert)
@@ -137,14 +156,18 @@ def _fault(
     return None if header.startswith(expected) else "wrong header"
 
 
-def _copy_span(source: Path, span: range, target: Path) -> None:
-    with source.open("rb") as file, target.open("wb") as copy:
+def _size(file: FileIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _copy_span(file: FileIO, span: range, target: Path) -> None:
+    with target.open("wb") as copy:
         file.seek(span.start)
         for left in range(len(span), 0, -_PIECE_BYTES):
             copy.write(file.read(min(left, _PIECE_BYTES)))
 
 
-def _read_manifest(folder: Path) -> Holding:
+def _find_manifest(folder: Path) -> Path:
     path = folder / MANIFEST
     if not folder.is_dir():
         reason = "it is a file, not a folder" if folder.exists() else "there is no such folder"
@@ -153,6 +176,11 @@ def _read_manifest(folder: Path) -> Holding:
         raise ValueError(
             f"{folder} is not an expert store: it has no {MANIFEST}; `slotwise pack` makes one"
         )
+    return path
+
+
+def read_manifest(folder: Path) -> Holding:
+    path = _find_manifest(folder)
     if path.stat().st_size > wire.MAX_EXPERT_MANIFEST:
         raise ValueError(f"{path} is over the limit of {wire.MAX_EXPERT_MANIFEST} bytes")
     try:
