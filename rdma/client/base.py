@@ -16,7 +16,7 @@ import numpy as np
 from slotwise.rdma.client.dialer import Dialer, Greeting, Options, Tier
 from slotwise.rdma.client.read_loop import ReadLoop
 from slotwise.rdma.client.transfer import Transfer
-from slotwise.rdma.errors import LinkLost, Mismatch, NoVerbs, PeerError
+from slotwise.rdma.errors import LinkLost, Mismatch, NoVerbs, PeerError, Refused
 from slotwise.rdma.formats.shards import WHOLE, Shard
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Deadline, check_tls
@@ -197,6 +197,8 @@ def _check_coverage(links: dict[Dialer, Link | LinkLost]) -> None:
         named = ", ".join(f"shard {shard}" for shard in missing[:8])
         more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
         found = [f"{name} holds shard {shard}" for name, shard in held.items()]
+        if any(isinstance(link, Refused) for link in links.values()):
+            raise PeerError(f"no server gives {named}{more} just now: {'; '.join(down + found)}")
         raise Mismatch(f"missing {named}{more} of the store: {'; '.join(found + down)}")
     for fault in down:
         log.warning("%s; going on without that server until it answers", fault)

@@ -2,19 +2,22 @@
 
 import logging
 import ssl
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
-from slotwise.rdma.errors import LinkLost, NoVerbs, PeerError
+from slotwise.rdma.errors import LinkLost, NoVerbs, PeerError, Refused
 from slotwise.rdma.formats import wire
 from slotwise.rdma.formats.shards import WHOLE, Shard
+from slotwise.rdma.formats.status import decode_refusal
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Channel, Deadline
 from slotwise.rdma.transport.link import Link, Read
 from slotwise.rdma.transport.verbs.devices import Device
 from slotwise.rdma.transport.verbs.link import VerbsLink
-from slotwise.rdma.transport.verbs.rail_pairing import pair_rails
+from slotwise.rdma.transport.verbs.rail_pairing import count_possible_rails, pair_rails
 
 log = logging.getLogger("slotwise.rdma")
+_first_to_fall_back: dict[str, object] = {}  # by reason, which a process gives once
 
 
 class Greeting(NamedTuple):
@@ -109,7 +112,7 @@ class Dialer:
             transport, reason = "tcp", str(fault)
             deadline.renew(self._options.timeout)
             link = self._connect(deadline, transport, reason)
-        if reason:
+        if reason and _first_to_fall_back.setdefault(reason, mine := object()) is mine:
             log.warning("%s: using TCP, not verbs: %s", self.name, reason)
         self.transport, self.fallback_reason = transport, reason
         self.shard = self._greeting and self._greeting.shard
@@ -138,5 +141,21 @@ class Dialer:
     def _verbs_link(self, channel: Channel, greeting: Greeting, deadline: Deadline) -> Link:
         devices, offer = self._options.devices, greeting.offer
         self.rails = pair_rails(devices, offer, self._options.named_devices)
-        self.possible_rails = min(len(devices), len(offer.rails if offer else self.rails))
+        self.possible_rails = count_possible_rails(devices, offer) if offer else len(self.rails)
         return VerbsLink(channel, self.rails, offer, self._tier._spans(greeting), deadline)
+
+
+def read_manifest(channel: Channel, limit: int, doubt: str, request: bytes = b"") -> bytes:
+    """Raises `Refused` if the server says why it sends none; `doubt` is for when it does not."""
+    try:
+        if request:
+            channel.send(request)
+        body = wire.read_frame(channel.read, limit, "manifest")
+    except LinkLost as fault:
+        raise LinkLost(f"no manifest came ({fault}): {doubt}") from None
+    if (reason := decode_refusal(body)) is None:
+        return body
+    with suppress(LinkLost):
+        channel.send(wire.REFUSED)  # which tells a client from a health probe
+        channel.read(1)  # the server hangs up once it has counted the refusal
+    raise Refused(f"refused: {reason}")

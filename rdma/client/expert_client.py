@@ -9,10 +9,10 @@ from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from slotwise.rdma.client.base import Client
-from slotwise.rdma.client.dialer import Greeting
+from slotwise.rdma.client.dialer import Greeting, read_manifest
 from slotwise.rdma.client.region import Region
 from slotwise.rdma.client.transfer import Transfer
-from slotwise.rdma.errors import LinkLost, NotServed, PeerError
+from slotwise.rdma.errors import NotServed, PeerError
 from slotwise.rdma.formats import wire
 from slotwise.rdma.formats.buffers import as_bytes
 from slotwise.rdma.formats.checksums import CHECKSUM
@@ -165,12 +165,8 @@ class ExpertClient(Client[ExpertManifest]):
         )
 
     def _greet(self, channel: Channel) -> Greeting:
-        try:
-            data = wire.read_frame(channel.read, wire.MAX_EXPERT_MANIFEST, "manifest")
-        except LinkLost as fault:
-            raise LinkLost(
-                f"no manifest came ({fault}): is it an expert server that admits this client?"
-            ) from None
+        doubt = "is it an expert server that admits this client?"
+        data = read_manifest(channel, wire.MAX_EXPERT_MANIFEST, doubt)
         holding = Holding.decode(data)
         return Greeting(holding.manifest, wire.decode_offer(data), holding.shard)
 

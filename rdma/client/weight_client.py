@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from slotwise.rdma.client.base import Client
-from slotwise.rdma.client.dialer import Greeting
+from slotwise.rdma.client.dialer import Greeting, read_manifest
 from slotwise.rdma.client.load_plan import (
     Batch,
     Blocks,
@@ -20,7 +20,7 @@ from slotwise.rdma.client.load_plan import (
     split_batches,
     unchecked,
 )
-from slotwise.rdma.errors import LinkLost, NotServed, PeerError
+from slotwise.rdma.errors import NotServed, PeerError
 from slotwise.rdma.formats import wire
 from slotwise.rdma.formats.checksums import by_tensor
 from slotwise.rdma.formats.dtypes import DTYPES
@@ -155,14 +155,8 @@ class WeightClient(Client[WeightManifest]):
         )
 
     def _greet(self, channel: Channel) -> Greeting:
-        try:
-            channel.send(self._request)
-            data = wire.read_frame(channel.read, wire.MAX_WEIGHT_MANIFEST, "manifest")
-        except LinkLost as fault:
-            raise LinkLost(
-                f"no manifest came ({fault}): is it a weight server that has {self.name!r} "
-                "and admits this client? Its log says why it refuses one"
-            ) from None
+        doubt = f"is it a weight server that has {self.name!r} and admits this client?"
+        data = read_manifest(channel, wire.MAX_WEIGHT_MANIFEST, doubt, self._request)
         try:
             return Greeting(wire.decode_json(data, WeightManifest), wire.decode_offer(data))
         except PeerError as fault:

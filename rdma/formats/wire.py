@@ -34,6 +34,8 @@ RECORD_REQUEST = struct.Struct("<II")  # layer, expert
 SPAN_REQUEST = struct.Struct("<IQI")  # shard, offset, length
 RAIL_REQUEST = struct.Struct("<16sBB")  # the client's GID, traffic class, service level
 GOODBYE = (0xFFFFFFFF, 0xFFFFFFFF)
+# Its first byte is no mode, and its first four are no name's length, so either server can tell it.
+STATUS_REQUEST = b"\xff\xffSTATUS"
 _QUEUE_PAIR = struct.Struct("<II16s")
 _REGION = struct.Struct("<QI")
 _LID = struct.Struct("<H")
@@ -190,11 +192,20 @@ def encode_model_request(name: str) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
-def read_model_request(read: Reader) -> str:
+def read_model_request(read: Reader) -> str | None:
+    """None if the status is asked for instead."""
+    if _asks_for_status(start := read(LENGTH.size), read):
+        return None
+    length = _read_length(io.BytesIO(start).read, MAX_MODEL_NAME, "model name's length")
     try:
-        return read_frame(read, MAX_MODEL_NAME, "model name").decode()
+        return read(length).decode()
     except UnicodeDecodeError:
         raise PeerError("the model name is not UTF-8") from None
+
+
+def read_mode(read: Reader) -> int | None:
+    """None if the status is asked for instead."""
+    return None if _asks_for_status(start := read(1), read) else start[0]
 
 
 def encode_manifest(body: bytes, offer: Offer) -> list[bytes | memoryview]:
@@ -216,6 +227,14 @@ def decode_json(data: bytes, kind: type[T]) -> T:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as fault:
         raise PeerError(f"the manifest is not valid: {fault}") from None
+
+
+def _asks_for_status(start: bytes, read: Reader) -> bool:
+    if not STATUS_REQUEST.startswith(start):
+        return False
+    if start + read(len(STATUS_REQUEST) - len(start)) != STATUS_REQUEST:
+        raise PeerError("the request is not known")
+    return True
 
 
 def _read_length(read: Reader, limit: int, what: str) -> int:

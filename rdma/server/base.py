@@ -2,24 +2,27 @@
 
 import os
 import ssl
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, suppress
 from typing import NamedTuple, Self, TypedDict
 
-from slotwise.rdma.errors import NoVerbs, PeerError
+from slotwise.rdma.errors import HungUp, LinkLost, NotServed, NoVerbs, PeerError, Refused
 from slotwise.rdma.formats import wire
-from slotwise.rdma.server.exports import Export, make_room_for_files
+from slotwise.rdma.formats.open_files import make_room_for_files
+from slotwise.rdma.formats.status import Status, encode_refusal, encode_status
+from slotwise.rdma.server.exports import Export
 from slotwise.rdma.server.listener import Listener
 from slotwise.rdma.transport.address import Address
-from slotwise.rdma.transport.channel import Channel
+from slotwise.rdma.transport.channel import Channel, Deadline
 from slotwise.rdma.transport.verbs.devices import Device, open_devices, piece_bytes
 from slotwise.rdma.transport.verbs.rail_spec import RailSpec, check_priority, parse_rails
 from slotwise.rdma.transport.verbs.responder import offer_rail, serve_verbs
 
 MAX_CONNECTIONS = 256
 HANDSHAKE_TIMEOUT = 10.0
+_SECONDS_TO_HEAR_A_REFUSAL = 2.0
 
 
 class ServerOptions(TypedDict, total=False):
@@ -51,8 +54,6 @@ class Server(ABC):
     def __init__(
         self,
         listen: Address,
-        files: Sequence[Sequence[Path]],
-        span: range | None = None,
         *,
         rails: Sequence[str] | None = (),
         allow: Sequence[str] = (),
@@ -66,16 +67,16 @@ class Server(ABC):
         specs = parse_rails(rails or ())
         self._process = os.getpid()
         self._devices: list[Device] = []
-        self._exports: list[Export] = []
+        self._devices_lock = threading.Lock()  # pyverbs crashes on a device that is closed
         self.no_verbs_reason: str | None = "verbs were not asked for" if rails is None else None
         self._listener = Listener(listen, allow, tls, max_connections, handshake_timeout)
+        self._counters = self._listener.counters
         self.address = str(self._listener.address)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            count = sum(map(len, files))  # and as many again for the mappings of verbs
-            make_room_for_files(count, wanted=2 * count + int(min(max_connections, 1 << 20)))
-            self._exports.extend(Export(paths, span) for paths in files)
-            self._check_files()
+            self._load()
+            mappings = sum(len(export.paths) for export in self._exports())
+            make_room_for_files(0, mappings + self._listener.capacity)
             if rails is not None:
                 self._register(specs)
             for device in self._devices:
@@ -84,12 +85,20 @@ class Server(ABC):
             self._listener.start(self._serve)
             on_failure.pop_all()
 
+    def status(self) -> Status:
+        """What `slotwise status` shows."""
+        status = self._counters.added_to(self._holdings())
+        with self._devices_lock:
+            status.rails = {device.name: bool(offer_rail(device)) for device in self._devices}
+        status.no_verbs_reason = self.no_verbs_reason
+        return status
+
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child shares the sockets and the devices
             return
         self._listener.close()
         self._close_devices()
-        for export in self._exports:
+        for export in self._exports():
             export.close()
 
     def __enter__(self) -> Self:
@@ -99,12 +108,23 @@ class Server(ABC):
         self.close()
 
     @abstractmethod
-    def _check_files(self) -> None:
+    def _load(self) -> None:
         """Slow reading, done once the options have passed and before any client is heard."""
 
     @abstractmethod
-    def _choose(self, channel: Channel) -> Served:
-        """Hear what the client wants, and retain its export."""
+    def _exports(self) -> list[Export]:
+        """Those that new clients get."""
+
+    @abstractmethod
+    def _holdings(self) -> Status: ...
+
+    @abstractmethod
+    def _read_name(self, channel: Channel) -> str | None:
+        """What the client wants: empty where it has no choice, and None for the status."""
+
+    @abstractmethod
+    def _choose(self, channel: Channel, name: str) -> Served:
+        """Retains the export, or raises `NotServed`."""
 
     @abstractmethod
     def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None: ...
@@ -113,36 +133,71 @@ class Server(ABC):
         try:
             self._devices = open_devices(specs)
             needed = len(self._devices) * sum(
-                len(s) for export in self._exports for s in export.spans
+                len(s) for export in self._exports() for s in export.spans
             )
-            for export in self._exports:
+            for export in self._exports():
                 export.register(self._devices, needed)
         except (NoVerbs, OSError) as fault:
             if specs:
                 raise
             self._close_devices()
-            for export in self._exports:
+            for export in self._exports():
                 export.unmap()
             self.no_verbs_reason = str(fault)
 
-    def _serve(self, channel: Channel) -> None:
-        served = self._choose(channel)
-        try:
-            self._send_manifest(channel, served)
-            self._answer(channel, served.export)
-        finally:
-            served.export.release()
+    def _serve(self, channel: Channel, deadline: Deadline) -> None:
+        with ExitStack() as held:
+            try:
+                request = self._greet(channel, deadline, held)
+            except HungUp:  # before it asked for any bytes, as a health probe does
+                return
+            if request:
+                self._answer(channel, *request)
+                return
+        with suppress(HungUp):
+            channel.send(encode_status(self.status()))
 
-    def _answer(self, channel: Channel, export: Export) -> None:
-        mode = channel.read(1)[0]
+    def _greet(
+        self, channel: Channel, deadline: Deadline, held: ExitStack
+    ) -> tuple[Export, int] | None:
+        """A client's files and mode, or None if the caller wants only the status."""
+        if (name := self._read_name(channel)) is None:
+            return None
+        try:
+            held.enter_context(self._counters.place())
+            served = self._choose(channel, name)
+        except (Refused, NotServed) as refusal:
+            held.close()
+            try:
+                channel.send(encode_refusal(str(refusal)))
+                # Closing on unread bytes resets the connection, which could lose the refusal.
+                deadline.renew(_SECONDS_TO_HEAR_A_REFUSAL)
+                if wire.read_mode(channel.read) is None:
+                    return None
+            except LinkLost as fault:
+                if isinstance(fault, HungUp) and not name:  # it never spoke, so it may be a probe
+                    raise
+            raise
+        held.callback(served.export.release)
+        self._send_manifest(channel, served)
+        mode = wire.read_mode(channel.read)
+        return None if mode is None else (served.export, mode)
+
+    def _answer(self, channel: Channel, export: Export, mode: int) -> None:
         if mode in (wire.Mode.VERBS, wire.Mode.VERBS_IN_PIECES, wire.Mode.VERBS_WITH_LIDS):
             if not self._devices:
                 raise PeerError(f"it asked for verbs, but {self.no_verbs_reason}")
             if mode == wire.Mode.VERBS and not export.one_region_a_file:
                 raise PeerError("it cannot read files that are registered in pieces")
-            serve_verbs(channel, self._devices, export.regions, mode)
+            with self._counters.client("verbs"):
+                serve_verbs(channel, self._devices, export.regions, mode)
         else:
-            self._serve_tcp(channel, mode, export)
+            with self._counters.client("tcp"):
+                self._serve_tcp(channel, mode, export)
+
+    def _refuse_read(self, channel: Channel, what: str) -> None:
+        self._counters.error("refused_read", f"refused a read of {what}")
+        channel.send(wire.REFUSED)
 
     def _send_manifest(self, channel: Channel, served: Served) -> None:
         rails = [offer_rail(device) for device in self._devices]
@@ -151,5 +206,6 @@ class Server(ABC):
         channel.send(*wire.encode_manifest(served.manifest, offer))
 
     def _close_devices(self) -> None:
-        while self._devices:
-            self._devices.pop().close()
+        with self._devices_lock:
+            while self._devices:
+                self._devices.pop().close()

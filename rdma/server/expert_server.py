@@ -7,6 +7,7 @@ from slotwise.rdma.errors import PeerError
 from slotwise.rdma.formats import wire
 from slotwise.rdma.formats.expert_manifest import PackedManifest
 from slotwise.rdma.formats.shards import Shard
+from slotwise.rdma.formats.status import Status, printable, store_status
 from slotwise.rdma.formats.store import ExpertStore
 from slotwise.rdma.server.base import Served, Server, ServerOptions
 from slotwise.rdma.server.exports import Export
@@ -36,19 +37,33 @@ class ExpertServer(Server):
         self._store.check_sizes()
         self.manifest = self._store.manifest
         self.shard, self.experts = str(self._store.shard), self._store.experts
-        super().__init__(address, [self._store.files], self._store.span, **options)
+        files = self._store.readers.values()
+        self._export = Export(self._store.files, self._store.span, files)
+        super().__init__(address, **options)
 
-    def _check_files(self) -> None:
+    def _load(self) -> None:
         if self._verify:
             self._store.check_records()
-        [export], holding = self._exports, self._store.holding()
+        export, holding = self._export, self._store.holding()
+        self._holding = holding
         # Checksums identify our own stores, so a copy or a second pack counts as unchanged.
         stamp = "" if isinstance(self.manifest, PackedManifest) else export.stamp
         checksums = self._store.added_checksums() if self._verify else b""
         self._served = Served(export, holding.encode(), stamp, holding.digest, checksums)
 
-    def _choose(self, channel: Channel) -> Served:
-        self._served.export.retain()
+    def _exports(self) -> list[Export]:
+        return [self._export]
+
+    def _holdings(self) -> Status:
+        status = store_status(self._holding)
+        status.damage = [printable(f"{path} was cut short") for path in self._export.cut_short()]
+        return status
+
+    def _read_name(self, channel: Channel) -> str:
+        return ""
+
+    def _choose(self, channel: Channel, name: str) -> Served:
+        self._export.retain()
         return self._served
 
     def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None:
@@ -63,5 +78,7 @@ class ExpertServer(Server):
             known = layer < manifest.num_moe_layers and expert in self._store.experts
             if known and export.reaches(layer, offset + stride):
                 channel.send_file(wire.OK, export.descriptors[layer], offset, stride)
+                self._counters.sent(stride)
             else:
-                channel.send(wire.REFUSED)
+                what = export.paths[layer] if known else "a record that this server does not hold"
+                self._refuse_read(channel, str(what))

@@ -5,12 +5,11 @@ import hashlib
 import logging
 import mmap
 import os
-import resource
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -19,18 +18,21 @@ from slotwise.rdma.transport.verbs.devices import REMOTE_READ, Device, piece_byt
 
 log = logging.getLogger("slotwise.rdma")
 _HEAD_BYTES = 4096
-_SPARE_FILES = 8  # for the devices and a first few clients
 
 
 class Export:
     """The files of one store or model. Of each, verbs reach only `span`, by default all.
 
     They stay open until their server and every client that it gave them to have called `release`.
+    `files` are those of `paths`, if they are open already.
     """
 
-    def __init__(self, paths: Sequence[Path], span: range | None = None) -> None:
+    def __init__(
+        self, paths: Sequence[Path], span: range | None = None, files: Iterable[BinaryIO] = ()
+    ) -> None:
         with ExitStack() as opened:
-            self.descriptors = [opened.enter_context(path.open("rb")).fileno() for path in paths]
+            files = files or (path.open("rb") for path in paths)
+            self.descriptors = [opened.enter_context(file).fileno() for file in files]
             self._files = opened.pop_all()
         stats = [os.fstat(descriptor) for descriptor in self.descriptors]
         self.paths = paths
@@ -70,6 +72,10 @@ class Export:
         if size < end:
             self._report(region, f"was cut short, from {self.sizes[region]} bytes to {size}")
         return size >= end
+
+    def cut_short(self) -> list[Path]:
+        files = zip(self.paths, self.descriptors, self.spans, strict=True)
+        return [path for path, file, span in files if os.fstat(file).st_size < span.stop]
 
     def rewritten(self, region: int) -> bool:
         """Whether the file was changed in place, other than by losing its end."""
@@ -135,19 +141,6 @@ class Export:
         if region not in self._reported:
             self._reported.add(region)
             log.warning("%s %s while it was being served", self.paths[region], event)
-
-
-def make_room_for_files(files: int, wanted: int) -> None:
-    """Raise this process's limit on open files to take `wanted` more, or at least `files`."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    in_use = len(os.listdir("/proc/self/fd"))
-    if soft < in_use + wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(in_use + wanted, hard), hard))
-    if hard < in_use + files + _SPARE_FILES:
-        raise OSError(
-            f"the server keeps {files} files open, and this process may open {hard}: "
-            f"start it under `ulimit -n {in_use + wanted + _SPARE_FILES}` or more"
-        )
 
 
 def _map(descriptor: int, sharing: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import math
 import socket
 import ssl
 import threading
@@ -10,11 +11,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from slotwise.rdma.errors import LinkLost, PeerError
+from slotwise.rdma.errors import LinkLost, NotServed, PeerError, Refused
+from slotwise.rdma.server.counters import Counters
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Channel, Deadline, check_tls
 
 log = logging.getLogger("slotwise.rdma")
+_SPARE_CONNECTIONS = 256  # on which a full server says that it is, or gives its status
 
 
 class Listener:
@@ -37,7 +40,9 @@ class Listener:
         check_tls(tls, server=True)
         self._allowed = [_network(text) for text in ([allow] if isinstance(allow, str) else allow)]
         self._tls = tls
-        self._max_connections = max_connections
+        places = math.ceil(min(max_connections, 1 << 20))
+        self.capacity = places + _SPARE_CONNECTIONS
+        self.counters = Counters(places)
         self._handshake_timeout = handshake_timeout
         self._socket = _bind(address)
         self.address = Address(*self._socket.getsockname()[:2])
@@ -46,7 +51,7 @@ class Listener:
         self._closing = threading.Event()
         self._acceptor: threading.Thread | None = None
 
-    def start(self, serve: Callable[[Channel], None]) -> None:
+    def start(self, serve: Callable[[Channel, Deadline], None]) -> None:
         self._serve = serve
         self._acceptor = threading.Thread(target=self._accept, name="slotwise accept", daemon=True)
         self._acceptor.start()
@@ -69,39 +74,47 @@ class Listener:
     def _accept(self) -> None:
         while not self._closing.is_set():
             try:
-                sock, (host, port, *_) = self._socket.accept()
+                sock, (host, *_) = self._socket.accept()
             except OSError as fault:  # closing, or out of file descriptors for now
                 if not self._closing.wait(0.1):
                     log.warning("cannot accept a connection: %s", fault)
                 continue
-            peer = Address(host, port)
             try:
-                self._admit(sock, peer)
+                self._admit(sock, host)
+            except ConnectionError:  # a probe, which has reset its connection already
+                sock.close()
             except Exception as fault:  # whatever it is, the next client must be heard
-                log.warning("refused %s: %s", peer, fault)
+                self.counters.error("dropped", f"dropped {host}: {fault}")
                 sock.close()
 
-    def _admit(self, sock: socket.socket, peer: Address) -> None:
-        host = ipaddress.ip_address(peer.host)
+    def _admit(self, sock: socket.socket, peer: str) -> None:
+        host = ipaddress.ip_address(peer)
         host = getattr(host, "ipv4_mapped", None) or host
         if self._allowed and not any(host in network for network in self._allowed):
-            raise PeerError("its address is not allowed")
-        if len(self._clients) >= self._max_connections:
-            raise PeerError(f"{self._max_connections} connections are open already")
+            self.counters.error("not_allowed", f"refused {host}: its address is not allowed")
+            sock.close()
+            return
+        if len(self._clients) >= self.capacity:
+            raise PeerError(f"{self.capacity} connections are open already")
         if self._tls:  # the client's own thread shakes hands, at its first read or write
             sock = self._tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
-        channel = Channel(sock, Deadline(self._handshake_timeout))
-        thread = threading.Thread(target=self._attend, args=(channel, peer), daemon=True)
+        channel = Channel(sock, deadline := Deadline(self._handshake_timeout))
+        thread = threading.Thread(target=self._attend, args=(channel, deadline, host), daemon=True)
         with self._lock:
             thread.start()
             self._clients[channel] = thread
 
-    def _attend(self, channel: Channel, peer: Address) -> None:
+    def _attend(self, channel: Channel, deadline: Deadline, host: object) -> None:
         try:
-            self._serve(channel)
+            self._serve(channel, deadline)
+        except Refused as refusal:
+            self.counters.error("full", f"refused {host}: {refusal}")
+        except NotServed as refusal:
+            self.counters.error("not_served", f"refused {host}: {refusal}")
         except PeerError as fault:
-            ordinary = isinstance(fault, LinkLost) and not channel.in_handshake
-            log.log(logging.DEBUG if ordinary else logging.WARNING, "dropped %s: %s", peer, fault)
+            has_left = isinstance(fault, LinkLost) and not channel.in_handshake
+            if not (has_left or self._closing.is_set()):
+                self.counters.error("dropped", f"dropped {host}: {fault}")
         finally:
             with self._lock:
                 del self._clients[channel]

@@ -1,36 +1,46 @@
 """The server of the weight and LoRA tiers."""
 
 import json
+import logging
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import msgspec
 
-from slotwise.rdma.errors import NoVerbs, PeerError
+from slotwise.rdma.errors import NotServed, NoVerbs, PeerError
 from slotwise.rdma.formats import wire
 from slotwise.rdma.formats.checkpoint import Checkpoint, folder_stamp
+from slotwise.rdma.formats.open_files import make_room_for_files
 from slotwise.rdma.formats.shards import sample_digest
+from slotwise.rdma.formats.status import Model, Status, printable
 from slotwise.rdma.formats.weight_manifest import Source, WeightManifest
 from slotwise.rdma.server.base import Served, Server, ServerOptions
-from slotwise.rdma.server.exports import Export, make_room_for_files
+from slotwise.rdma.server.exports import Export
+from slotwise.rdma.server.folders import assign_names, is_parent, list_names, subfolders
 from slotwise.rdma.transport.address import WEIGHT_PORT, Address
 from slotwise.rdma.transport.channel import Channel
 
 Folder = str | os.PathLike[str]
+log = logging.getLogger("slotwise.rdma")
+_UNSERVABLE = (OSError, ValueError, NoVerbs)
+
+
+class _Save(NamedTuple):
+    """A folder as it was when it was last read."""
+
+    checkpoint: Checkpoint
+    served: Served
 
 
 class WeightServer(Server):
-    """Serves safetensors folders. By default it listens on a free port of loopback.
+    """Serves safetensors folders, and each one in a parent folder that holds no model itself.
 
-    `names` lists what each folder is served as: its own name or, where two share one, as much of
-    its path as tells them apart. A request is only ever looked up among them.
-
-    A client gets a folder as it is when that client connects, and keeps those files.
+    By default it listens on a free port of loopback. A client gets a folder as it is when that
+    client connects, and keeps those files.
     """
 
     def __init__(
@@ -41,41 +51,98 @@ class WeightServer(Server):
     ) -> None:
         address = Address.parse(listen, WEIGHT_PORT, "listen")
         given = [folders] if isinstance(folders, str | os.PathLike) else folders
-        checkpoints = list({each.folder: each for each in map(Checkpoint, given)}.values())
-        if not checkpoints:
+        self._given = [Path(os.path.abspath(Path(folder).expanduser())) for folder in given]
+        if not self._given:
             raise ValueError("there is no folder to serve")
-        self._places = _assign_names(checkpoints)
-        self.names = [
-            next(name for name, at in self._places.items() if at == place)
-            for place in range(len(checkpoints))
-        ]
-        self._checkpoints = checkpoints
-        self._locks = [threading.Lock() for _ in checkpoints]
-        super().__init__(address, [checkpoint.shards for checkpoint in checkpoints], **options)
+        self._parents = set(filter(is_parent, self._given))
+        self._saves: dict[Path, _Save] = {}
+        self._skipped: dict[Path, str] = {}
+        self._folders: dict[str, Path] = {}  # by each of their names
+        self._locks: dict[Path, threading.Lock] = {}
+        self._scanning = threading.Lock()
+        self._is_closed = False
+        super().__init__(address, **options)
 
-    def _check_files(self) -> None:
-        self._served = list(map(_describe, self._checkpoints, self._exports))
+    @property
+    def names(self) -> list[str]:
+        """Each folder's own name or, where two share one, the path's end that tells them apart.
 
-    def _choose(self, channel: Channel) -> Served:
-        name = wire.read_model_request(channel.read)
-        place = self._places.get(name.rstrip("/"))
-        if place is None:
-            raise PeerError(f"it asked for {name[:200]!r}, which is not served here")
-        with channel.pause_deadline(), self._locks[place]:
+        A request is only ever looked up among the folders' names.
+        """
+        return list(self._named_saves())
+
+    def rescan(self) -> None:
+        """Serve the folders that have appeared, and no longer those that have gone.
+
+        One that cannot be read is logged and skipped. Connected clients keep their files.
+        """
+        with self._scanning:
+            if self._is_closed:
+                raise ValueError("the server is closed")
+            found = list(filter(os.path.isdir, self._find_folders()))
+            for folder in self._locks.keys() - set(found):
+                with self._locks[folder]:
+                    self._replace(folder, None)
+                    del self._locks[folder]
+            self._scan(found)
+
+    def close(self) -> None:
+        with self._scanning:
+            self._is_closed = True
+            super().close()
+
+    def _load(self) -> None:
+        """A folder that was named must be sound, and so must one in each parent that has any."""
+        named = [folder for folder in dict.fromkeys(self._given) if folder not in self._parents]
+        checkpoints = list(map(Checkpoint, named))
+        make_room_for_files(sum(len(checkpoint.shards) for checkpoint in checkpoints))
+        for checkpoint in checkpoints:
+            self._open(checkpoint)
+        for parent in self._parents:
+            self._check_parent(parent)
+        self._scan(self._find_folders())
+
+    def _check_parent(self, parent: Path) -> None:
+        faults = []
+        for folder in subfolders(parent):
             try:
-                self._follow_folder(place)
-            except (OSError, ValueError, NoVerbs) as fault:
-                raise PeerError(f"{name!r} has changed, and cannot be served: {fault}") from None
-            self._served[place].export.retain()
-            return self._served[place]
+                self._follow(folder)
+                return
+            except _UNSERVABLE as fault:
+                faults.append(fault)
+        if faults:
+            raise ValueError(f"{parent} holds no model, nor does a folder in it: {faults[0]}")
 
-    def _follow_folder(self, place: int) -> None:
-        """Opens the folder again if it was saved again. One that is gone has nothing newer."""
-        folder = self._checkpoints[place].folder
-        if not folder.exists() or folder_stamp(folder) == self._checkpoints[place].stamp:
-            return
-        checkpoint = Checkpoint(folder)
-        make_room_for_files(len(checkpoint.shards), wanted=4 * len(checkpoint.shards))
+    def _find_folders(self) -> list[Path]:
+        groups = (subfolders(each) if each in self._parents else [each] for each in self._given)
+        return list(dict.fromkeys(folder for group in groups for folder in group))
+
+    def _scan(self, folders: list[Path]) -> None:
+        for folder in folders:
+            with self._locks.setdefault(folder, threading.Lock()):
+                try:
+                    self._follow(folder)
+                except _UNSERVABLE:
+                    log.warning("skipped %s", self._skipped[folder])
+        saves = dict(self._saves)
+        # A newcomer takes no name from a folder that clients know by it.
+        kept = {name: folder for name, folder in self._folders.items() if folder in saves}
+        fresh = assign_names([saves[folder].checkpoint for folder in folders if folder in saves])
+        self._folders = kept | {name: at for name, at in fresh.items() if name not in kept}
+
+    def _follow(self, folder: Path) -> None:
+        """Reads a folder that is new, or was saved again. One that is gone has nothing newer."""
+        save = self._saves.get(folder)
+        try:
+            if not save or (folder.exists() and folder_stamp(folder) != save.checkpoint.stamp):
+                self._open(Checkpoint(folder))
+        except _UNSERVABLE as fault:
+            self._skipped[folder] = printable(f"{folder.name}: {fault}")
+            raise
+        self._skipped.pop(folder, None)
+
+    def _open(self, checkpoint: Checkpoint) -> None:
+        make_room_for_files(len(checkpoint.shards))
         with ExitStack() as on_failure:
             export = Export(checkpoint.shards)
             on_failure.callback(export.release)
@@ -83,9 +150,52 @@ class WeightServer(Server):
             if self._devices:
                 export.register(self._devices, len(self._devices) * sum(export.sizes))
             on_failure.pop_all()
-        self._exports[place].release()
-        self._checkpoints[place], self._exports[place] = checkpoint, export
-        self._served[place] = served
+        self._replace(checkpoint.folder, _Save(checkpoint, served))
+
+    def _replace(self, folder: Path, save: _Save | None) -> None:
+        earlier = self._saves.get(folder)
+        if save:
+            self._saves[folder] = save
+        else:
+            self._saves.pop(folder, None)
+            self._skipped.pop(folder, None)
+        if earlier:
+            earlier.served.export.release()
+
+    def _named_saves(self) -> dict[str, _Save]:
+        saves = dict(self._saves)  # a rescan may change them meanwhile
+        return {name: saves.pop(at) for name, at in self._folders.items() if at in saves}
+
+    def _exports(self) -> list[Export]:
+        return [save.served.export for save in self._saves.values()]
+
+    def _holdings(self) -> Status:
+        models = [
+            Model(name, checkpoint.revision, sum(served.export.sizes))
+            for name, (checkpoint, served) in self._named_saves().items()
+        ]
+        return Status(kind="weights", models=models, skipped=list(self._skipped.values()))
+
+    def _read_name(self, channel: Channel) -> str | None:
+        return wire.read_model_request(channel.read)
+
+    def _choose(self, channel: Channel, name: str) -> Served:
+        folder = self._folders.get(name.rstrip("/"))
+        if folder and (lock := self._locks.get(folder)):
+            with channel.pause_deadline(), lock:
+                if self._locks.get(folder) is lock:  # or else a rescan has just removed it
+                    return self._retain(folder, name)
+        listed = list_names(self.names)
+        raise NotServed(f"{name[:200]!r} is not served here; the server has {listed}")
+
+    def _retain(self, folder: Path, name: str) -> Served:
+        try:
+            self._follow(folder)
+        except _UNSERVABLE as fault:
+            raise NotServed(f"{name!r} has changed, and cannot be served: {fault}") from None
+        served = self._saves[folder].served
+        served.export.retain()
+        return served
 
     def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None:
         if mode != wire.Mode.TCP_SPANS:
@@ -97,29 +207,10 @@ class WeightServer(Server):
             # A client that takes no checksums could not tell other bytes.
             if known and export.reaches(shard, offset + length) and not export.rewritten(shard):
                 channel.send_file(wire.OK, export.descriptors[shard], offset, length)
+                self._counters.sent(length)
             else:
-                channel.send(wire.REFUSED)
-
-
-def _assign_names(checkpoints: list[Checkpoint]) -> dict[str, int]:
-    """Hub name, folder name and full path; an upstream client asks by one of the last two."""
-    usual = [dict.fromkeys((each.name, each.folder.name)) for each in checkpoints]
-    tails = [_tails(checkpoint.folder) for checkpoint in checkpoints]
-    claims = Counter(name for names in usual for name in names)
-    sharers = Counter(tail for some in tails for tail in some)
-    places: dict[str, int] = {}
-    for place, checkpoint in enumerate(checkpoints):
-        names = [name for name in usual[place] if claims[name] == 1]
-        names = names or [
-            tail for tail in tails[place] if sharers[tail] == 1 and tail not in claims
-        ]
-        places |= dict.fromkeys([*names, str(checkpoint.folder)], place)
-    return places
-
-
-def _tails(folder: Path) -> list[str]:
-    """Of /a/b/c: b/c and a/b/c."""
-    return ["/".join(folder.parts[-count:]) for count in range(2, len(folder.parts))]
+                what = export.paths[shard] if known else "bytes that this server does not hold"
+                self._refuse_read(channel, str(what))
 
 
 def _describe(checkpoint: Checkpoint, export: Export) -> Served:
@@ -129,7 +220,9 @@ def _describe(checkpoint: Checkpoint, export: Export) -> Served:
     manifest = WeightManifest(
         version=1,
         model_id=str(checkpoint.folder),
-        shard_files=[shard.name for shard in checkpoint.shards],
+        shard_files=[
+            shard.relative_to(checkpoint.folder).as_posix() for shard in checkpoint.shards
+        ],
         shard_lens=export.sizes,
         tensors=list(checkpoint.tensors.values()),
         slotwise_source=Source(

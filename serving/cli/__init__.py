@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from slotwise.rdma import PeerError
-from slotwise.serving.cli import doctor, generate, servers, stores
+from slotwise.serving.cli import doctor, generate, servers, status, stores
 
 # Older typer takes this class from click, and newer typer from a private copy of click.
 UsageError: Any = typer.BadParameter.__base__
@@ -26,6 +26,7 @@ app.command()(stores.verify)
 app.command()(servers.split)
 app.command()(servers.serve_experts)
 app.command()(servers.serve_weights)
+app.command()(status.status)
 app.command()(doctor.doctor)
 
 
@@ -71,6 +72,6 @@ def _is_cache_or_memory_error(error: RuntimeError) -> bool:
     return isinstance(error, KvCacheError | OutOfMemoryError)
 
 
-def _fail(message: str, status: int = 1) -> NoReturn:
+def _fail(message: str, exit_status: int = 1) -> NoReturn:
     print("slotwise:", *message.split(), file=sys.stderr)
-    sys.exit(status)
+    sys.exit(exit_status)

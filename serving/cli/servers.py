@@ -1,17 +1,24 @@
 """`slotwise split`, `slotwise serve-experts` and `slotwise serve-weights`."""
 
 import logging
-import signal
-import ssl
-import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
-if TYPE_CHECKING:
-    from slotwise.rdma.server.base import Server, ServerOptions
+from slotwise.rdma import ExpertServer, WeightServer
+from slotwise.rdma.formats.hub import model_folder
+from slotwise.rdma.formats.shards import Shard
+from slotwise.rdma.formats.store import ExpertStore
+from slotwise.rdma.server.base import Server, ServerOptions
+from slotwise.rdma.server.folders import list_names
+from slotwise.rdma.transport.tls import server_context
+from slotwise.serving.cli.signals import ServerSignals
+
+AnyServer = TypeVar("AnyServer", bound=Server)
+log = logging.getLogger("slotwise.rdma")
 
 Listen = Annotated[
     str, typer.Option(metavar="HOST:PORT", help="0.0.0.0 serves other hosts; port 0 is any.")
@@ -35,6 +42,10 @@ TrafficClass = Annotated[
     int | None, typer.Option(help="The RDMA packets' traffic class: 4 x DSCP, plus the ECN bits.")
 ]
 ServiceLevel = Annotated[int | None, typer.Option(help="Their service level, 0 to 15.")]
+MetricsPort = Annotated[
+    int | None, typer.Option(min=0, max=65535, help="Serve Prometheus metrics on this port.")
+]
+MetricsHost = Annotated[str, typer.Option(help="Their address; 0.0.0.0 serves other hosts.")]
 
 
 def split(
@@ -43,9 +54,6 @@ def split(
     shard: Annotated[str, typer.Option(metavar="I/N", help="Which of N shards, from 0.")],
 ) -> None:
     """Copy one shard's records to a folder, for a host that has no room for the whole store."""
-    from slotwise.rdma.formats.shards import Shard
-    from slotwise.rdma.formats.store import ExpertStore
-
     part = ExpertStore(store, Shard.parse(shard))
     part.split(folder)
     print(f"copied {_describe_shard(str(part.shard), part.experts)} to {folder}")
@@ -66,20 +74,33 @@ def serve_experts(
     ] = None,
     traffic_class: TrafficClass = None,
     service_level: ServiceLevel = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
 ) -> None:
     """Serve an expert store over RDMA and TCP."""
-    from slotwise.rdma import ExpertServer
+    options = _options(rail, allow, max_connections, traffic_class, service_level)
+    options["tls"] = server_context(tls_cert, tls_key, tls_ca)
 
-    options = _options(rail, allow, _mutual_tls(tls_cert, tls_key, tls_ca), max_connections)
-    options |= {"traffic_class": traffic_class, "service_level": service_level}
-    with ExpertServer(store, listen, verify=verify, shard=shard, **options) as server:
+    def start() -> ExpertServer:
+        return ExpertServer(store, listen, verify=verify, shard=shard, **options)
+
+    def describe(server: ExpertServer) -> str:
         whole = len(server.experts) == server.manifest.num_experts
-        part = "" if whole else f"{_describe_shard(server.shard, server.experts)} of "
-        _run(server, f"{part}{store}")
+        return (
+            str(store) if whole else f"{_describe_shard(server.shard, server.experts)} of {store}"
+        )
+
+    def keep_store(_: ExpertServer) -> None:
+        log.info("SIGHUP changes nothing: an expert server keeps its store until it is restarted")
+
+    _run(start, describe, keep_store, metrics_host, metrics_port)
 
 
 def serve_weights(
-    folders: Annotated[list[Path], typer.Argument(help="Safetensors models or LoRA adapters.")],
+    models: Annotated[
+        list[str],
+        typer.Argument(help="Folders of models or LoRA adapters, their parents, or hub names."),
+    ],
     listen: Listen = "127.0.0.1:9910",
     rail: Rails = None,
     allow: Allow = None,
@@ -89,14 +110,23 @@ def serve_weights(
     max_connections: MaxConnections = 256,
     traffic_class: TrafficClass = None,
     service_level: ServiceLevel = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
 ) -> None:
-    """Serve safetensors folders over RDMA and TCP, each under its own name."""
-    from slotwise.rdma import WeightServer
+    """Serve safetensors folders over RDMA and TCP, each under its own name. SIGHUP rescans."""
+    options = _options(rail, allow, max_connections, traffic_class, service_level)
+    options["tls"] = server_context(tls_cert, tls_key, tls_ca)
 
-    options = _options(rail, allow, _mutual_tls(tls_cert, tls_key, tls_ca), max_connections)
-    options |= {"traffic_class": traffic_class, "service_level": service_level}
-    with WeightServer(folders, listen, **options) as server:
-        _run(server, ", ".join(server.names))
+    def start() -> WeightServer:
+        return WeightServer(map(model_folder, models), listen, **options)
+
+    def rescan(server: WeightServer) -> None:
+        before = server.names
+        server.rescan()
+        added, removed = sorted({*server.names} - {*before}), sorted({*before} - {*server.names})
+        log.info("rescanned: added %s; removed %s", list_names(added), list_names(removed))
+
+    _run(start, lambda server: list_names(server.names), rescan, metrics_host, metrics_port)
 
 
 def _describe_shard(shard: str, experts: range) -> str:
@@ -104,33 +134,47 @@ def _describe_shard(shard: str, experts: range) -> str:
 
 
 def _options(
-    rails: list[str] | None, allow: list[str] | None, tls: ssl.SSLContext | None, connections: int
-) -> "ServerOptions":
-    return {"rails": rails or (), "allow": allow or (), "tls": tls, "max_connections": connections}
+    rails: list[str] | None,
+    allow: list[str] | None,
+    max_connections: int,
+    traffic_class: int | None,
+    service_level: int | None,
+) -> ServerOptions:
+    return ServerOptions(
+        rails=rails or (),
+        allow=allow or (),
+        max_connections=max_connections,
+        traffic_class=traffic_class,
+        service_level=service_level,
+    )
 
 
-def _mutual_tls(cert: Path | None, key: Path | None, ca: Path | None) -> ssl.SSLContext | None:
-    if not (cert or key or ca):
-        return None
-    if not (cert and ca):
-        raise ValueError("mutual TLS needs both --tls-cert and --tls-ca")
-    try:
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=ca.expanduser())
-        context.load_cert_chain(cert.expanduser(), key and key.expanduser())
-    except OSError as fault:  # ssl does not say which file it means
-        files = ", ".join(str(path) for path in (cert, key, ca) if path)
-        raise ValueError(f"cannot load the TLS files {files}: {fault}") from None
-    context.verify_mode = ssl.CERT_REQUIRED
-    return context
-
-
-def _run(server: "Server", what: str) -> None:
+def _run(
+    start: Callable[[], AnyServer],
+    describe: Callable[[AnyServer], str],
+    reload: Callable[[AnyServer], None],
+    metrics_host: str,
+    metrics_port: int | None,
+) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    transports = f"verbs ({', '.join(server.rails)}) and TCP"
-    if not server.rails:
-        transports = f"TCP only: {server.no_verbs_reason}"
-    with suppress(KeyboardInterrupt):
-        print(f"serving {what} on {server.address} over {transports}", flush=True)
-        while True:
-            time.sleep(1)  # a signal that another thread takes does not cut a sleep short
+    log.setLevel(logging.INFO)
+    with ServerSignals() as signals, ExitStack() as running:
+        if metrics_port is not None:  # first, so that a mistake shows before the slow start
+            try:
+                from slotwise.serving.cli.metrics import serve_metrics
+            except ModuleNotFoundError:
+                raise ValueError("--metrics-port needs `pip install prometheus-client`") from None
+            collector, address = running.enter_context(serve_metrics(metrics_host, metrics_port))
+        server = running.enter_context(start())
+        transports = f"verbs ({', '.join(server.rails)}) and TCP"
+        if not server.rails:
+            transports = f"TCP only: {server.no_verbs_reason}"
+        banner = f"serving {describe(server)} on {server.address} over {transports}"
+        if metrics_port is not None:
+            collector.status = server.status
+            running.callback(setattr, collector, "status", None)
+            banner += f"\nmetrics are at http://{address}/metrics"
+        with suppress(KeyboardInterrupt):
+            print(banner, flush=True)
+            for _ in signals.hang_ups():
+                reload(server)

@@ -1,9 +1,11 @@
-"""Lets a signal end `slotwise generate` without losing what it has computed."""
+"""What signals do to `slotwise generate`, and to the servers."""
 
+import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, Self
 
 import typer
 
@@ -46,3 +48,38 @@ class DeferredSignals:
         if self._is_interruptible:
             self._is_interruptible = False  # `timeout` and a closing terminal signal twice
             raise KeyboardInterrupt
+
+
+class ServerSignals:
+    """Within it, SIGTERM ends the command with status 0, and SIGHUP waits for `hang_ups`."""
+
+    def __init__(self) -> None:
+        self._received: SimpleQueue[int] = SimpleQueue()  # whose `put` is safe in a handler
+        self._is_reading = True
+
+    def __enter__(self) -> Self:
+        numbers = signal.SIGTERM, signal.SIGHUP
+        self._previous = {number: signal.signal(number, self._receive) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def hang_ups(self) -> Iterator[None]:
+        """Yields for each SIGHUP, until SIGTERM."""
+        while True:
+            self._is_reading = False
+            with suppress(Empty):
+                # A signal that another thread takes does not cut a wait short.
+                if self._received.get(timeout=1) == signal.SIGTERM:
+                    return
+                self._is_reading = True
+                yield
+
+    def _receive(self, number: int, _: object) -> None:
+        # Threads may read or download for minutes, at the start or in a rescan. They cannot be
+        # interrupted, and have nothing to save.
+        if number == signal.SIGTERM and self._is_reading:
+            os._exit(0)
+        self._received.put(number)

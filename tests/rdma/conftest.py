@@ -3,12 +3,18 @@ from contextlib import ExitStack
 import pytest
 
 from slotwise.rdma import ExpertClient, ExpertServer, WeightClient, WeightServer
+from slotwise.rdma.client import dialer
 from tests.rdma import hosts, samples
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("verbs"):
         hosts.need_verbs()
+
+
+@pytest.fixture(autouse=True)
+def _nothing_was_said_yet(monkeypatch):
+    monkeypatch.setattr(dialer, "_first_to_fall_back", {})
 
 
 @pytest.fixture(params=["tcp", pytest.param("verbs", marks=pytest.mark.verbs)])

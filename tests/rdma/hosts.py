@@ -61,15 +61,16 @@ def address_of(sock):
 class ServerProcess:
     """`slotwise serve-... ARGUMENTS`, which can be killed and started again on the same port."""
 
-    def __init__(self, *arguments, launcher=SLOTWISE, listen=None):
+    def __init__(self, *arguments, launcher=SLOTWISE, listen=None, **options):
         self._command = [*launcher, *map(str, arguments)]
+        self._options = options
         self._port = reserve_port()
         self.address = listen or address_of(self._port)
         self.start()
 
     def start(self):
         command = [*self._command, "--listen", self.address]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **self._options)
         self.banner = self.process.stdout.readline()
         self.address = re.search(r" on (\S+) over ", self.banner)[1]
 

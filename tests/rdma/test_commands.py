@@ -1,14 +1,26 @@
-"""The four commands, as a user runs them."""
+"""The commands for stores and servers, as a user runs them."""
 
+import os
+import re
+import shlex
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
+import huggingface_hub
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from typer.main import get_command
 
 from slotwise.rdma import ExpertClient, ExpertServer, WeightClient
+from slotwise.serving.cli import app
+from tests.mock_hub import COMMIT, mock_hub
 from tests.rdma import samples
 from tests.rdma.hosts import SLOTWISE, ServerProcess, slotwise
+from tests.rdma.raw_peers import eventually
 
 
 def test_pack_then_verify_with_awkward_paths(store, records, tmp_path):
@@ -67,6 +79,112 @@ def test_serve_weights(store, tmp_path):
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
 
+def launcher_after(code):
+    return [sys.executable, "-c", f"{code}\n{SLOTWISE[-1]}"]
+
+
+def add_adapter(folder):
+    samples.write_safetensors(folder / "adapter_model.safetensors", {"A": ("U8", [2], b"ab")})
+    (folder / "adapter_config.json").write_text('{"r": 1}')
+
+
+def scrape(url):
+    text = build_opener(ProxyHandler({})).open(url, timeout=20).read().decode()
+    families = text_string_to_metric_families(text)
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def test_a_parent_and_a_hub_name_with_a_rescan_and_metrics(tmp_path):
+    add_adapter(tmp_path / "hub" / "org" / "pirate")
+    add_adapter(tmp_path / "adapters" / "old")
+    log = tmp_path / "log"
+    with mock_hub(tmp_path / "hub"), log.open("w") as stderr:
+        hub = {"HF_ENDPOINT": huggingface_hub.constants.ENDPOINT, "HF_HUB_OFFLINE": "0"}
+        environment = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path / "cache")}
+        arguments = "serve-weights", tmp_path / "adapters", "org/pirate", "--metrics-port", 0
+        server = ServerProcess(*arguments, env=environment, stderr=stderr)
+    with server:
+        assert server.banner.startswith("serving old, org/pirate on ")
+        url = server.process.stdout.readline().split()[-1]
+        assert url.startswith("http://127.0.0.1:")
+        (tmp_path / "adapters" / "old").rename(tmp_path / "adapters" / 'a "new" one')
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: 'rescanned: added a "new" one; removed old' in log.read_text())
+        with WeightClient(server.address, 'a "new" one', "tcp") as client:
+            assert client.load()["A"].tolist() == list(b"ab")
+            eventually(lambda: scrape(url)["slotwise_server_tcp_bytes_total",] == 2)
+            metrics = scrape(url)
+        assert metrics["slotwise_server_clients", "tcp"] == metrics["slotwise_server_ready",] == 1
+        assert metrics["slotwise_server_errors_total", "dropped"] == 0
+        held = {key[1:3] for key in metrics if key[0] == "slotwise_server_model_bytes"}
+        assert held == {('a "new" one', ""), ("org/pirate", COMMIT)}
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+    manual = (Path(__file__).parents[2] / "docs" / "rdma.md").read_text()
+    names = {name for name, *_ in metrics if name.startswith("slotwise_")}
+    assert [
+        name for name in names if f"`{name.removeprefix('slotwise_server_')}" not in manual
+    ] == []
+
+
+def test_a_small_install_serves_and_asks_and_outlives_sighup(store, records, tmp_path):
+    absent = dict.fromkeys(["torch", "zlib_ng", "prometheus_client"])
+    launcher, log = launcher_after(f"import sys; sys.modules.update({absent})"), tmp_path / "log"
+
+    def run(*arguments):
+        return subprocess.run([*launcher, *arguments], capture_output=True, text=True, timeout=120)
+
+    with (
+        log.open("w") as stderr,
+        ServerProcess("serve-experts", store, launcher=launcher, stderr=stderr) as server,
+    ):
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: "SIGHUP changes nothing" in log.read_text())
+        asked = run("status", server.address)
+        assert (asked.returncode, "expert server, healthy" in asked.stdout) == (0, True)
+    refused = run("serve-experts", store, "--listen", "127.0.0.1:0", "--metrics-port", "0")
+    assert refused.stderr == "slotwise: --metrics-port needs `pip install prometheus-client`\n"
+
+
+ENDLESS_READING = """
+import threading, zlib
+def crc32(*_):
+    print("reading", flush=True)
+    threading.Event().wait()
+zlib.crc32 = crc32
+"""
+
+
+@pytest.mark.parametrize("command", ["serve-experts", "serve-weights"])
+def test_signals_while_a_server_starts(store, command):
+    folder = store if command == "serve-experts" else store.parent / "model"
+    arguments = [*launcher_after(ENDLESS_READING), command, folder, "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout.readline().startswith("reading")
+            server.send_signal(signal.SIGHUP)
+            server.terminate()
+            assert server.wait(20) == 0
+        finally:
+            server.kill()
+
+
+def test_the_manuals_systemd_unit(tmp_path):
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("needs systemd-analyze")
+    manual = (Path(__file__).parents[2] / "docs" / "rdma.md").read_text()
+    [unit] = re.findall(r"```ini\n(.*?)```", manual, re.DOTALL)
+    start = re.search(r"^ExecStart=(.*)", unit.replace("\\\n", " "), re.MULTILINE)[1]
+    program, command, *arguments = shlex.split(start)
+    get_command(app).commands[command].make_context(command, arguments)  # refuses a wrong option
+    path = tmp_path / "slotwise-weights.service"
+    path.write_text(unit.replace(program, sys.executable))
+    check = ["systemd-analyze", "verify", "--recursive-errors=no", path]
+    result = subprocess.run(check, capture_output=True, text=True, timeout=120)
+    # An unknown key or a bad value is only a warning.
+    assert (result.returncode, path.name in result.stderr) == (0, False), result.stderr
+
+
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
@@ -80,12 +198,15 @@ def test_serve_weights(store, tmp_path):
         ("serve-experts {store} --listen {free} --allow 10.0.0/8", "not a network"),
         ("serve-experts {store} --listen {free} --rail nope", "RDMA device|pyverbs"),
         ("serve-experts {store} --listen {free} --tls-cert a", "needs both"),
+        ("serve-experts {store} --listen {free} --metrics-port {port}", "cannot serve metrics"),
+        ("status {taken} --timeout nan", "positive number"),
         ("serve-weights {model} --listen {free} --tls-cert a --tls-ca b", "TLS files a, b"),
     ],
 )
 def test_a_mistake_gets_one_line(store, tmp_path, command, cause):
     with ExpertServer(store, rails=None) as other:
         values = {"store": store, "model": store.parent / "model", "taken": other.address}
+        values["port"] = other.address.rpartition(":")[2]
         words = [word.format(free="127.0.0.1:0", **values) for word in command.split()]
         result = slotwise(*words, cwd=tmp_path)
     [line] = result.stderr.splitlines()

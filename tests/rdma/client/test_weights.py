@@ -222,7 +222,7 @@ def test_half_a_save_is_refused_and_a_deleted_folder_is_still_served(peers, tmp_
     save_adapter(folder, 2)
     server = peers.weight_server(folder)
     (folder / "adapter_config.json").write_text('{"r": ')
-    with pytest.raises(PeerError, match="no manifest came"):
+    with pytest.raises(PeerError, match="'lora' has changed, and cannot be served"):
         peers.weights(server, "lora")
     assert "adapter_config.json: Expecting value" in caplog.text
     saved = save_adapter(folder, 3)
@@ -235,7 +235,7 @@ def test_a_name_is_never_a_path(peers, tmp_path):
     save(tmp_path / "secret", {"a": noise((1,))})
     server = peers.weight_server(save(tmp_path / "m", {"a": noise((1,))}))
     for name in ("secret", "../secret", "m/../secret", str(tmp_path / "secret"), ".", "/"):
-        with pytest.raises(PeerError, match="a weight server that has"):
+        with pytest.raises(PeerError, match="is not served here; the server has m$"):
             peers.weights(server, name)
 
 

@@ -84,7 +84,7 @@ def test_a_slow_handshake_is_cut_off_and_frees_its_place(store, records):
     with ExpertServer(store, max_connections=1, handshake_timeout=1) as server:
         with dial(server.address) as idler:
             receive_frame(idler)
-            with pytest.raises(PeerError, match="admits this client"):
+            with pytest.raises(PeerError, match="the server is full"):
                 fetch(server.address)
             assert receive(idler, 1) == b""
         assert fetch(server.address) == records[1, 1]
@@ -212,7 +212,7 @@ def test_folders_of_one_name_are_told_apart_by_their_parents(tmp_path, caplog):
             with WeightClient(server.address, name, "tcp") as client:
                 assert list(client.tensors) == [name]
         for ambiguous in ("checkpoint-500", "y/checkpoint-500"):
-            with pytest.raises(PeerError, match="a weight server that has"):
+            with pytest.raises(PeerError, match="is not served here"):
                 WeightClient(server.address, ambiguous, "tcp")
 
 

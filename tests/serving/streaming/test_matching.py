@@ -53,7 +53,8 @@ def serve(request):
     def serve(folder):
         server = WeightServer(folder)
         if not request.param:
-            server._served = [each._replace(checksums=b"") for each in server._served]
+            for path, save in server._saves.items():
+                server._saves[path] = save._replace(served=save.served._replace(checksums=b""))
         return server
 
     return serve

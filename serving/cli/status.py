@@ -1,0 +1,113 @@
+"""`slotwise status`."""
+
+import json
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from rich.filesize import decimal
+
+from slotwise.rdma.client.status import ask_status
+from slotwise.rdma.errors import PeerError
+from slotwise.rdma.formats.status import Status, printable
+from slotwise.rdma.transport.address import EXPERT_PORT, Address
+from slotwise.rdma.transport.channel import Deadline
+from slotwise.rdma.transport.tls import client_context
+from slotwise.serving.cli.tls import ClientCert, ClientKey, ServerCa
+
+Answer = Status | PeerError
+
+
+def status(
+    addresses: Annotated[
+        list[str], typer.Argument(metavar="ADDRESS...", help="Expert or weight servers' HOST:PORT.")
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait, for all at once.")] = 5,
+    tls_cert: ClientCert = None,
+    tls_key: ClientKey = None,
+    tls_ca: ServerCa = None,
+) -> None:
+    """Show what servers hold and have served. Exits with 1 unless all of them are healthy."""
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"--timeout is a positive number of seconds, not {timeout}")
+    servers = Address.parse_all(addresses, EXPERT_PORT)
+    tls, deadline = client_context(tls_cert, tls_key, tls_ca), Deadline(timeout)
+
+    def ask(address: Address) -> Answer:
+        try:
+            return ask_status(address, deadline, tls)
+        except PeerError as fault:
+            return fault
+
+    with ThreadPoolExecutor(len(servers)) as pool:
+        try:
+            answers = dict(zip(servers, pool.map(ask, servers), strict=True))
+        finally:
+            deadline.expire()  # so that Ctrl-C waits for no server
+    if as_json:
+        print(json.dumps([_as_json(*each) for each in answers.items()], indent=2))
+    else:
+        print("\n\n".join("\n".join(map(printable, _lines(*each))) for each in answers.items()))
+    if not all(map(_is_healthy, answers.values())):
+        raise typer.Exit(1)
+
+
+def _is_healthy(answer: Answer) -> bool:
+    """A full server is at work, and restarting it would only drop its clients."""
+    return isinstance(answer, Status) and not answer.damage
+
+
+def _as_json(address: Address, answer: Answer) -> dict[str, Any]:
+    details = msgspec.to_builtins(answer) if isinstance(answer, Status) else {"error": str(answer)}
+    return {"address": str(address), "healthy": _is_healthy(answer), **details}
+
+
+def _lines(address: Address, answer: Answer) -> Iterator[str]:
+    if isinstance(answer, PeerError):
+        yield f"{address}: no status: {answer}"
+        return
+    state = "damaged" if answer.damage else "healthy, but full" if answer.full else "healthy"
+    kind = "expert" if answer.kind == "experts" else "weight"
+    yield f"{address}: {kind} server, {state}"
+    for label, text in (*_holdings(answer), *_activity(answer)):
+        yield f"  {label:<11}{text}"
+
+
+def _holdings(status: Status) -> Iterator[tuple[str, str]]:
+    for model in status.models:
+        revision = f" at {model.revision[:12]}" if model.revision else ""
+        yield "holds", f"{model.name}{revision}, {decimal(model.bytes)}"
+    if not status.models:
+        yield "holds", "nothing"
+    if status.experts:
+        yield "shard", f"{status.shard}, experts {status.experts[0]} to {status.experts[1] - 1}"
+    yield from (("skipped", reason) for reason in status.skipped)
+    yield from (("damage", event) for event in status.damage)
+
+
+def _activity(status: Status) -> Iterator[tuple[str, str]]:
+    if status.rails:
+        rails = (name if is_up else f"{name} is down" for name, is_up in status.rails.items())
+        yield "transport", f"verbs ({', '.join(rails)}) and TCP"
+    elif status.rails is not None:
+        yield "transport", ": ".join(filter(None, ["TCP only", status.no_verbs_reason]))
+    if status.clients is None or status.errors is None:
+        yield "counters", "none: it is Metrale's server, or an older one"
+        return
+    yield "clients", f"{_tally(status.clients)}, of at most {status.max_connections}"
+    unseen = "; a server does not see RDMA READs" if status.rails else ""
+    yield "served", f"{decimal(status.tcp_bytes_served or 0)} over TCP{unseen}"
+    yield "errors", _tally(status.errors)
+    if status.last_error:
+        yield "last error", status.last_error
+    yield "uptime", str(timedelta(seconds=int(status.uptime_seconds or 0)))
+
+
+def _tally(counts: dict[str, int]) -> str:
+    parts = ", ".join(f"{kind}: {count}" for kind, count in counts.items() if count)
+    return f"{sum(counts.values())} ({parts})" if parts else "0"
