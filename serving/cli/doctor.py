@@ -1,6 +1,7 @@
 """`slotwise doctor`: what is present, what is missing, and the command that mends it."""
 
 import importlib
+import inspect
 import resource
 import shlex
 import shutil
@@ -14,6 +15,9 @@ from typing import Annotated
 import typer
 from packaging.requirements import Requirement
 
+from slotwise.rdma.errors import NoVerbs
+from slotwise.rdma.transport.verbs import pyverbs_api
+from slotwise.rdma.transport.verbs.devices import find_devices
 from slotwise.serving.cli.finding import PIP, Finding
 from slotwise.serving.cli.toolchain import build_and_run, toolchain
 
@@ -92,20 +96,28 @@ def _gpu() -> Iterator[Finding]:
 
 def _rdma() -> Iterator[Finding]:
     try:
-        pyverbs = importlib.import_module("pyverbs.device")
-    except ImportError:
+        verbs = pyverbs_api.load()
+    except NoVerbs:
         packages = shlex.quote(sysconfig.get_path("purelib"))
         link = f"ln -s /usr/lib/python3/dist-packages/pyverbs {packages}"
         remedy = f"apt-get install python3-pyverbs ibverbs-providers && {link}"
         yield Finding("pyverbs", "weights stream over TCP only", remedy)
-    else:
-        yield Finding("pyverbs", str(Path(str(pyverbs.__file__)).parent))
-    devices = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
-    if not devices:
+        return
+    yield Finding("pyverbs", str(Path(inspect.getfile(verbs.Context)).parent))
+    try:
+        devices, reasons = find_devices()
+    except NoVerbs:
         remedy = "rdma link add rxe0 type rxe netdev INTERFACE (Soft-RoCE), or fit an adapter"
         yield Finding("RDMA device", "weights stream over TCP only", remedy)
         return
-    yield Finding("RDMA device", ", ".join(devices))
+    for device in devices:
+        device.close()
+    for device in devices:
+        port = device.first_port
+        yield Finding("RDMA device", f"{device.name}: {port.link_layer}, {port.gbps:g} Gb/s")
+    for reason in reasons:
+        remedy = "bring its port up, with an IP address for RoCE or a subnet manager for InfiniBand"
+        yield Finding("RDMA device", reason, remedy)
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY:
         yield Finding("locked memory", "unlimited")

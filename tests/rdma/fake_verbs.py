@@ -1,7 +1,8 @@
-"""A stand-in for pyverbs, for hardware that Soft-RoCE cannot be: odd GID tables, small limits,
-and reads that hang in the fabric until they are let go.
+"""A stand-in for pyverbs, for hardware that Soft-RoCE cannot be: InfiniBand, odd GID tables, small
+limits, and reads that hang in the fabric until they are let go.
 
-Like an adapter, it refuses a READ outside its regions or between ends of different MTUs.
+Like an adapter, it refuses a READ outside its regions or between ends of different MTUs. A READ
+gets no answer unless both ends are on one network and have each other's addresses right.
 """
 
 import ctypes
@@ -15,7 +16,8 @@ from ipaddress import IPv6Address
 from pathlib import Path
 from types import SimpleNamespace as Namespace
 
-ROCE_V1, ROCE_V2 = 1, 2
+INFINIBAND, ROCE_V1, ROCE_V2 = 0, 1, 2
+DOWN, INIT, ACTIVE = 1, 2, 4
 FLUSHED, ACCESS_ERROR, SILENT = 5, 10, 12
 
 
@@ -39,15 +41,31 @@ class Adapter:
     max_msg_sz: int = 1 << 30
     up: bool = True
     ethernet: bool = True
+    network: str = "ethernet"  # what it is cabled to
+    lid: int = 0
+    sm_lid: int = 0  # 0 leaves an InfiniBand port short of active
+    lmc: int = 0
+    grh_required: bool = False
+    active_width: int = 2  # 4 lanes
+    active_speed: int = 32  # 25 Gb/s a lane
+    second_port: "Adapter | None" = None
     pin_errno: int = 0
     reads: list = field(default_factory=list)  # the length of each READ that it carried
+
+
+def infiniband(lid, prefix="fe80", **options):
+    """Its table has a second GID, which no packet is addressed to by default."""
+    gids = [(f"{prefix}::2:c903:{alias}:{lid:x}", INFINIBAND) for alias in (9, 0)]
+    options = {"network": "infiniband", "sm_lid": 1} | options
+    return Adapter(gids, ethernet=False, lid=lid, **options)
 
 
 class Fabric:
     """Has the attributes of `pyverbs_api.load()`."""
 
     Error = Error
-    QPCap = QPInitAttr = QPAttr = GlobalRoute = AHAttr = Namespace
+    QPCap = QPInitAttr = QPAttr = GlobalRoute = Namespace
+    AHAttr = staticmethod(partial(Namespace, dlid=0, src_path_bits=0, is_global=0))
     GID = str
 
     def __init__(self, adapters):
@@ -56,6 +74,7 @@ class Fabric:
         self.fork_protection = 0
         self.before_linux_6_2 = False
         self.pairs, self.regions = {}, {}
+        self.contexts, self.queues = set(), set()
         self.numbers = itertools.count(1)
 
     def get_device_list(self):
@@ -84,7 +103,7 @@ class Fabric:
         return Namespace(lkey=key, rkey=key, close=lambda: self.regions.pop(key, None))
 
     def CQ(self, context, depth):
-        return CompletionQueue()
+        return CompletionQueue(self)
 
     def QP(self, context, setup):
         pair = QueuePair(self, context, setup)
@@ -108,55 +127,63 @@ class Fabric:
 class Context:
     def __init__(self, fabric, adapter):
         self.fabric, self.adapter = fabric, adapter
+        self.ports = dict(enumerate(filter(None, [adapter, adapter.second_port]), 1))
+        fabric.contexts.add(self)
 
     def query_device(self):
         return Namespace(
-            phys_port_cnt=1,
+            phys_port_cnt=len(self.ports),
             max_mr_size=self.adapter.max_mr_size,
             max_qp_rd_atom=16,
             max_qp_init_rd_atom=16,
         )
 
     def query_port(self, number):
+        port = self.ports[number]
         return Namespace(
-            state=4 if self.adapter.up else 1,
-            link_layer=2 if self.adapter.ethernet else 1,
-            active_mtu=self.adapter.mtu.bit_length() - 8,
-            max_msg_sz=self.adapter.max_msg_sz,
+            state=DOWN if not port.up else ACTIVE if port.ethernet or port.sm_lid else INIT,
+            link_layer=2 if port.ethernet else 1,
+            active_mtu=port.mtu.bit_length() - 8,
+            max_msg_sz=port.max_msg_sz,
+            lid=port.lid,
+            sm_lid=port.sm_lid,
+            active_width=port.active_width,
+            active_speed=port.active_speed,
         )
 
     def query_gid_table(self, most):
-        entries = [
-            (index, IPv6Address(gid), kind) for index, (gid, kind) in enumerate(self.adapter.gids)
-        ]
         return [
             Namespace(
-                port_num=1,
+                port_num=number,
                 gid_index=index,
                 gid_type=kind,
-                ndev_ifindex=1,
-                gid_str=partial(gid.packed.hex, ":", 2),
+                ndev_ifindex=int(port.ethernet),
+                gid_str=partial(IPv6Address(gid).packed.hex, ":", 2),
             )
-            for index, gid, kind in entries
-            if int(gid)
+            for number, port in self.ports.items()
+            for index, (gid, kind) in enumerate(port.gids)
+            if int(IPv6Address(gid))
         ]
 
     def close(self):
+        self.fabric.contexts.discard(self)
         for key, region in list(self.fabric.regions.items()):
             if region.context is self:
                 del self.fabric.regions[key]
 
 
 class CompletionQueue:
-    def __init__(self):
+    def __init__(self, fabric):
+        self.fabric = fabric
         self.statuses = deque()
+        fabric.queues.add(self)
 
     def poll(self, most):
         count = min(most, len(self.statuses))
         return count, [Namespace(status=self.statuses.popleft()) for _ in range(count)]
 
     def close(self):
-        pass
+        self.fabric.queues.discard(self)
 
 
 class QueuePair:
@@ -169,10 +196,13 @@ class QueuePair:
         self._delivering = threading.Lock()  # `let_go` runs beside the client's threads
 
     def to_rts(self, attributes):
-        self.attributes = attributes
+        port = self.context.ports[attributes.port_num]
+        if (port.ethernet or port.grh_required) and not attributes.ah_attr.is_global:
+            raise Error("Failed to modify QP state to RTR", errno.EINVAL)
+        self.port, self.attributes = port, attributes
 
     def gid(self):
-        address, _ = self.context.adapter.gids[self.attributes.ah_attr.gr.sgid_index]
+        address, _ = self.port.gids[self.attributes.ah_attr.gr.sgid_index]
         return IPv6Address(address).packed.hex(":", 2)
 
     def modify(self, attributes, mask):
@@ -197,16 +227,13 @@ class QueuePair:
         self.fabric.pairs.pop(self.qp_num, None)
 
     def _carry(self, read):
-        adapter = self.context.adapter
+        adapter = self.port
         peer = self.fabric.pairs.get(self.attributes.dest_qp_num)
         if self.failed or not adapter.up:
             return FLUSHED
-        if not (peer and peer.attributes and peer.context.adapter.up):
+        if not (peer and peer.attributes and peer.port.up):
             return SILENT
-        if (
-            self.attributes.ah_attr.gr.dgid != peer.gid()
-            or peer.attributes.ah_attr.gr.dgid != self.gid()
-        ):
+        if not (self._addresses(peer) and peer._addresses(self)):
             return SILENT
         if peer.attributes.path_mtu != self.attributes.path_mtu:
             return SILENT
@@ -219,6 +246,16 @@ class QueuePair:
         ctypes.memmove(read.addr, read.source, read.length)
         adapter.reads.append(read.length)
         return 0
+
+    def _addresses(self, peer):
+        route, theirs = self.attributes.ah_attr, peer.port
+        # A queue pair takes packets only from the very LID that it sends to.
+        lid = theirs.lid | peer.attributes.ah_attr.src_path_bits % (1 << theirs.lmc)
+        return (
+            self.port.network == theirs.network
+            and (theirs.ethernet or route.dlid == lid)
+            and (route.gr.dgid == peer.gid() if route.is_global else not theirs.grh_required)
+        )
 
     def _covers(self, key, start, length):
         region = self.fabric.regions.get(key)

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Sequence
-from ipaddress import IPv6Address
+from ipaddress import IPv6Address, IPv6Network
 from typing import NamedTuple
 
 from slotwise.rdma.errors import PeerError
@@ -33,6 +33,10 @@ def _distance(ours: IPv6Address, theirs: IPv6Address) -> tuple[int, ...]:
 
 def _kind(address: IPv6Address) -> tuple[bool, bool]:
     return (address.ipv4_mapped or address).is_link_local, address.ipv4_mapped is None
+
+
+def subnet_prefix(gid: IPv6Address) -> IPv6Network:
+    return IPv6Network((gid, _IPV6_HOST_BITS), strict=False)
 
 
 def in_our_namespace(address: IPv6Address, interface: int) -> bool:

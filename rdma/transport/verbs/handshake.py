@@ -45,7 +45,11 @@ def shake_hands(
     rails = offer.rails[: len(devices)] if offer else [_UPSTREAM_RAIL] * len(devices)
     if not any(rails):
         raise LinkLost("the server has no working RDMA device")
-    channel.send(_request(devices, rails, offer))
+    mode = Mode.VERBS_IN_PIECES if offer else Mode.VERBS
+    if any(device and rail and rail.lid for device, rail in zip(devices, rails, strict=False)):
+        mode = Mode.VERBS_WITH_LIDS
+    requests = b"".join(map(_rail_request, devices, rails)) if offer else b""
+    channel.send(bytes([mode, len(rails)]) + requests)
     servers = wire.read_rails(channel.read, VerbsServerParams.read, len(rails))
     for server in servers:
         files.check(server.layers)
@@ -64,22 +68,14 @@ def shake_hands(
         reply = wire.encode_rails([pair.params if pair else ABSENT for pair in pairs])
         if offer:
             reply += b"".join(wire.LENGTH.pack(pair.mtu if pair else 0) for pair in pairs)
+        if mode == Mode.VERBS_WITH_LIDS:
+            reply += wire.encode_lids([pair.port.lid if pair else 0 for pair in pairs])
         channel.send(reply)
         wire.read_ack(channel.read)
         on_failure.pop_all()
     for reason in reasons:
         log.warning("%s; going on without that rail", reason)
     return [(pair, server.layers) for pair, server in zip(pairs, servers, strict=True) if pair]
-
-
-def _request(
-    devices: Sequence[Device | None],
-    rails: Sequence[wire.RailOffer | None],
-    offer: wire.Offer | None,
-) -> bytes:
-    if not offer:
-        return bytes([Mode.VERBS, len(rails)])
-    return bytes([Mode.VERBS_IN_PIECES, len(rails)]) + b"".join(map(_rail_request, devices, rails))
 
 
 def _rail_request(device: Device | None, rail: wire.RailOffer | None) -> bytes:
@@ -94,7 +90,7 @@ def _rail_request(device: Device | None, rail: wire.RailOffer | None) -> bytes:
 def _connect(device: Device, rail: wire.RailOffer, server: VerbsServerParams) -> QueuePair:
     pair = QueuePair(device, peers=[IPv6Address(server.gid)])
     try:
-        pair.connect(server, rail.mtu, readable=False, priority=_priority(device, rail))
+        pair.connect(server, rail.mtu, rail.lid, readable=False, priority=_priority(device, rail))
     except BaseException:
         pair.close()
         raise

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ipaddress import IPv6Address
 from typing import Any
 
@@ -36,13 +36,16 @@ class QueuePair:
         self.gid = self.port.gid(peers)
         self._verbs = verbs = pyverbs_api.load()
         self._outstanding = 0
-        try:
-            self._cq = verbs.CQ(device.context, depth)
-            capacity = verbs.QPCap(max_send_wr=depth, max_recv_wr=1)
-            setup = verbs.QPInitAttr(qp_type=_RC, scq=self._cq, rcq=self._cq, cap=capacity)
-            self._qp = verbs.QP(device.domain, setup)
-        except verbs.Error as fault:
-            raise NoVerbs(f"{device.name} cannot make a queue pair: {fault}") from None
+        with ExitStack() as on_failure:
+            try:
+                self._cq = verbs.CQ(device.context, depth)
+                on_failure.callback(self._cq.close)
+                capacity = verbs.QPCap(max_send_wr=depth, max_recv_wr=1)
+                setup = verbs.QPInitAttr(qp_type=_RC, scq=self._cq, rcq=self._cq, cap=capacity)
+                self._qp = verbs.QP(device.domain, setup)
+            except verbs.Error as fault:
+                raise NoVerbs(f"{device.name} cannot make a queue pair: {fault}") from None
+            on_failure.pop_all()
         self.params = VerbsClientParams(
             self._qp.qp_num, secrets.randbits(24), self.gid.address.packed
         )
@@ -53,11 +56,20 @@ class QueuePair:
         self._request.sg_list = self._entry
 
     def connect(
-        self, peer: VerbsClientParams, mtu: int, *, readable: bool, priority: Priority = (0, 0)
+        self,
+        peer: VerbsClientParams,
+        mtu: int,
+        lid: int = 0,
+        *,
+        readable: bool,
+        priority: Priority = (0, 0),
     ) -> None:
+        """`mtu` and `lid` are the peer's."""
         if mtu not in MTUS:
-            raise PeerError(f"the peer's MTU is {mtu}, which RoCE does not have")
+            raise PeerError(f"the peer's MTU is {mtu}, which verbs do not have")
         verbs, limits, gid = self._verbs, self.device.limits, IPv6Address(peer.gid)
+        if reason := self.port.why_unreachable(gid, lid):
+            raise NoVerbs(f"{self.device.name} {reason}")
         self.mtu = min(mtu, self.port.mtu)
         attributes = verbs.QPAttr()
         attributes.port_num = self.port.number
@@ -75,8 +87,9 @@ class QueuePair:
         route = verbs.GlobalRoute(
             dgid=destination, sgid_index=self.gid.number, hop_limit=64, traffic_class=traffic_class
         )
+        # InfiniBand gets a global route header too, since a virtual function needs one.
         attributes.ah_attr = verbs.AHAttr(
-            port_num=self.port.number, sl=service_level, is_global=1, gr=route
+            dlid=lid, port_num=self.port.number, sl=service_level, is_global=1, gr=route
         )
         try:
             self._qp.to_rts(attributes)

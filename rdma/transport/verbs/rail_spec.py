@@ -33,7 +33,7 @@ class RailSpec(NamedTuple):
             raise ValueError(f"{text!r} is not a rail: write {_FORM}")
         options = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", match["options"])}
         if options.get("mtu", MTUS[0]) not in MTUS:
-            raise ValueError(f"{text!r}: a RoCE MTU is one of {', '.join(map(str, MTUS))}")
+            raise ValueError(f"{text!r}: an MTU is one of {', '.join(map(str, MTUS))}")
         check_priority(options.get("tc"), options.get("sl"))
         return cls(match["name"], int(match["port"]) if match["port"] else None, **options)
 

@@ -7,7 +7,7 @@ from ipaddress import IPv6Address
 
 from slotwise.rdma.errors import NoVerbs, PeerError
 from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.wire import VerbsClientParams, VerbsServerParams
+from slotwise.rdma.formats.wire import Mode, VerbsClientParams, VerbsServerParams
 from slotwise.rdma.transport.channel import Channel
 from slotwise.rdma.transport.verbs.devices import Device
 from slotwise.rdma.transport.verbs.queue_pair import ABSENT, QueuePair
@@ -24,7 +24,8 @@ def offer_rail(device: Device) -> wire.RailOffer | None:
         return None
     best = sorted(port.gids, key=lambda gid: gid.rank(()))[: wire.MAX_GIDS]
     first, *others = (gid.address.packed.hex(":", 2) for gid in best if gid.ours == best[0].ours)
-    return wire.RailOffer(first, port.mtu, tuple(others), *device.spec.priority())
+    priority, name = device.spec.priority(), device.name if port.lid else ""
+    return wire.RailOffer(first, port.mtu, tuple(others), *priority, port.lid, port.sm_lid, name)
 
 
 def serve_verbs(channel: Channel, devices: Sequence[Device], regions: Regions, mode: int) -> None:
@@ -32,12 +33,12 @@ def serve_verbs(channel: Channel, devices: Sequence[Device], regions: Regions, m
     count = wire.read_rail_count(channel.read)
     if count > len(devices):
         raise PeerError(f"it asked for {count} rails, and this server has {len(devices)}")
-    with_mtu, requests = mode != wire.Mode.VERBS, [(ABSENT.gid, 0, 0)] * count
-    if mode == wire.Mode.VERBS_IN_PIECES:
+    requests = [(ABSENT.gid, 0, 0)] * count
+    if mode != Mode.VERBS:
         requests = wire.read_rail_requests(channel.read, count)
     with ExitStack() as opened:
         pairs = [
-            _open(device, gid, opened, with_mtu)
+            _open(device, gid, opened, mode)
             for device, (gid, _, _) in zip(devices, requests, strict=False)
         ]
         ours = [pair.params if pair else ABSENT for pair in pairs]
@@ -50,15 +51,19 @@ def serve_verbs(channel: Channel, devices: Sequence[Device], regions: Regions, m
             )
         )
         clients = wire.read_rails(channel.read, VerbsClientParams.read, count)
-        mtus = [MTUS[-1]] * count
-        if with_mtu:
+        mtus, lids = [MTUS[-1]] * count, [0] * count
+        if mode != Mode.VERBS:
             mtus = [mtu for (mtu,) in wire.LENGTH.iter_unpack(channel.read(4 * count))]
-        for pair, client, mtu, request in zip(pairs, clients, mtus, requests, strict=True):
+        if mode == Mode.VERBS_WITH_LIDS:
+            lids = wire.read_lids(channel.read, count)
+        for pair, client, mtu, lid, request in zip(
+            pairs, clients, mtus, lids, requests, strict=True
+        ):
             if pair and client != ABSENT:
                 # The records travel in this end's packets, so its class is the one that counts.
                 priority = pair.device.spec.priority(*request[1:])
-                with _rail_may_fail(with_mtu):
-                    pair.connect(client, mtu, readable=True, priority=priority)
+                with _rail_may_fail(mode):
+                    pair.connect(client, mtu, lid, readable=True, priority=priority)
         channel.send(wire.OK)
         channel.end_handshake()
         discarded = memoryview(bytearray(256))
@@ -66,8 +71,10 @@ def serve_verbs(channel: Channel, devices: Sequence[Device], regions: Regions, m
             channel.receive(discarded)
 
 
-def _open(device: Device, peer: bytes, opened: ExitStack, optional: bool) -> QueuePair | None:
-    with _rail_may_fail(optional):
+def _open(device: Device, peer: bytes, opened: ExitStack, mode: int) -> QueuePair | None:
+    with _rail_may_fail(mode):
+        if mode == Mode.VERBS_IN_PIECES and device.port().lid:
+            return None  # the client will send no LID
         pair = QueuePair(device, depth=1, peers=[IPv6Address(peer)] if any(peer) else [])
         opened.callback(pair.close)
         return pair
@@ -75,11 +82,11 @@ def _open(device: Device, peer: bytes, opened: ExitStack, optional: bool) -> Que
 
 
 @contextmanager
-def _rail_may_fail(optional: bool) -> Iterator[None]:
+def _rail_may_fail(mode: int) -> Iterator[None]:
     """Our own clients go on with the rails that work; an upstream client needs them all."""
     try:
         yield
     except NoVerbs as fault:
-        if not optional:
+        if mode == Mode.VERBS:
             raise
         log.warning("%s; going on without that rail", fault)

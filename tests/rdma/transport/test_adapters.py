@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from ipaddress import IPv6Address
 from types import SimpleNamespace
 
@@ -16,25 +16,15 @@ import pytest
 from slotwise.rdma import ExpertClient, ExpertServer, PeerError
 from slotwise.rdma.client import keeper, read_loop
 from slotwise.rdma.formats import wire
-from slotwise.rdma.transport.verbs import devices, gids, pyverbs_api
+from slotwise.rdma.transport.verbs import devices, gids
 from slotwise.rdma.transport.verbs.devices import Device
 from slotwise.rdma.transport.verbs.rail_spec import RailSpec
 from tests.interrupts import interrupt, spread
 from tests.rdma import samples
-from tests.rdma.fake_verbs import ROCE_V1, ROCE_V2, Adapter, Fabric
+from tests.rdma.fake_verbs import ROCE_V1, ROCE_V2, Adapter, infiniband
 from tests.rdma.raw_peers import dial, eventually, frame, receive, receive_frame, scripted_server
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def fabric(monkeypatch):
-    fabric = Fabric({"near": Adapter(), "far": Adapter()})
-    monkeypatch.setattr(pyverbs_api, "load", lambda: fabric)
-    monkeypatch.setattr(devices, "in_our_namespace", lambda *_: True)
-    yield fabric
-    assert not fabric.pairs
-    assert not fabric.regions
 
 
 @contextmanager
@@ -59,13 +49,15 @@ def reading(store, slots=1, serving=("far",), rails=("near",), timeout=10):
 )
 def test_the_gid_is_chosen_to_route(fabric, table, rail, chosen):
     fabric.adapters["near"].gids = table
-    assert Device(RailSpec.parse(rail)).port().gid().number == chosen
+    with closing(Device(RailSpec.parse(rail))) as device:
+        assert device.port().gid().number == chosen
 
 
 def test_a_gid_of_another_network_namespace_comes_last(fabric, monkeypatch):
     monkeypatch.setattr(devices, "in_our_namespace", gids.in_our_namespace)
     fabric.adapters["near"].gids = [("::ffff:203.0.113.9", ROCE_V2), ("::ffff:127.0.0.1", ROCE_V2)]
-    assert Device(RailSpec("near")).port().gid([IPv6Address("::ffff:203.0.113.8")]).number == 1
+    with closing(Device(RailSpec("near"))) as device:
+        assert device.port().gid([IPv6Address("::ffff:203.0.113.8")]).number == 1
 
 
 @pytest.mark.parametrize(
@@ -341,7 +333,10 @@ def test_a_low_memlock_limit_names_the_bytes_and_the_cure(fabric, store, monkeyp
     [
         ({}, (), "this host has no RDMA device"),
         ({"a": Adapter(up=False)}, (), "a has no active port"),
-        ({"a": Adapter(ethernet=False)}, (), "a is native InfiniBand"),
+        ({"a": infiniband(2, up=False)}, (), "a has no active port"),
+        ({"a": infiniband(2, sm_lid=0)}, (), "a has no LID: on InfiniBand, a subnet manager"),
+        ({"a": infiniband(0)}, (), "a has no LID"),
+        ({"a": infiniband(0xFFFF)}, (), "a has no LID"),
         ({"a": Adapter([("fd00::1", ROCE_V1)])}, (), "a has no RoCE v2 GID"),
         ({"a": Adapter()}, None, "the server has no working RDMA device"),
     ],
@@ -356,6 +351,46 @@ def test_auto_says_why_and_verbs_never_falls_back(
         assert f"using TCP, not verbs: {reason}" in caplog.text
         with pytest.raises(PeerError, match=reason):
             ExpertClient(server.address, "verbs")
+
+
+def test_of_over_eight_devices_the_best_are_kept_and_the_rest_closed(fabric, store, caplog):
+    fabric.adapters = {f"ndr{n}": infiniband(2 + n, active_speed=128) for n in range(1, 8)} | {
+        "down": Adapter(up=False),
+        "ndr0": infiniband(2, active_speed=128, active_width=16),  # two lanes
+        "roce0": Adapter(active_width=1),
+        "roce1": Adapter(),
+        "storage": infiniband(2, sm_lid=7, active_speed=16),
+    }
+    with ExpertServer(store) as server:
+        assert server.rails == ["roce1", *(f"ndr{n}" for n in range(1, 7)), "storage"]
+        assert len(fabric.contexts) == 8
+    assert "8 of this host's 11 RDMA devices, and leaving out ndr0, ndr7, roce0" in caplog.text
+    assert "--rail" in caplog.text
+
+
+def test_a_device_that_is_left_out_can_be_named(fabric, store, records, caplog):
+    fabric.adapters = {f"mlx5_{n}": Adapter() for n in range(10)}
+    with reading(store, serving=["mlx5_9"], rails=["mlx5_8"]) as (client, _):
+        assert client.fetch(0, 1) == records[0, 1]
+    assert "leaving out" not in caplog.text
+
+
+@pytest.mark.parametrize("step", ["PD", "CQ", "QP"])
+def test_a_device_that_fails_halfway_leaves_nothing_open(fabric, store, monkeypatch, step):
+    def fail(*_):
+        raise fabric.Error("out of memory")
+
+    monkeypatch.setattr(fabric, step, fail)
+    with ExpertServer(store) as server, ExpertClient(server.address) as client:
+        assert client.transport == "tcp"
+        assert (len(fabric.contexts), len(fabric.queues)) == (len(server.rails), 0)
+
+
+def test_a_named_device_that_is_down_closes_those_before_it(fabric, store):
+    fabric.adapters["far"].up = False
+    with pytest.raises(PeerError, match="far has no active port"):
+        ExpertServer(store, rails=["near", "far"])
+    assert not fabric.contexts
 
 
 def test_a_mistyped_device_lists_the_real_ones(fabric, store):

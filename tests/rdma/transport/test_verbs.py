@@ -6,6 +6,7 @@ import re
 import struct
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -27,9 +28,10 @@ RDMA_WRITE, ADDRESS_VECTOR = 0, 1 << 7
 
 @pytest.fixture
 def adapter():
-    device = Device(RailSpec(hosts.device_names()[0]))
-    yield device
-    device.close()
+    with closing(Device(RailSpec(hosts.device_names()[0]))) as device:
+        if device.first_port.lid:
+            pytest.skip("upstream's handshake carries no LID")
+        yield device
 
 
 def shake_hands_as_upstream(sock, adapter, regions):

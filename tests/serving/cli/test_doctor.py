@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from slotwise.kvcache import Step
+from slotwise.rdma.transport.verbs import pyverbs_api
 from slotwise.serving.cli import doctor, toolchain
 from tests.conftest import HAS_GPU
+from tests.rdma.fake_verbs import Adapter, Fabric, infiniband
 
 
 def script(path, text):
@@ -45,6 +47,20 @@ def test_doctor_names_what_is_missing_and_how_to_mend_it(slotwise, monkeypatch):
     assert "MISSING triton" in run.out
     assert "pip install 'triton>=3.6'" in run.out
     assert run.status == 1
+
+
+def test_doctor_lists_the_devices_that_a_server_would_use(slotwise, monkeypatch):
+    adapters = {"a": infiniband(2, active_speed=128), "b": infiniband(0, sm_lid=0), "c": Adapter()}
+    fabric = Fabric(adapters)
+    monkeypatch.setattr(pyverbs_api, "load", lambda: fabric)
+    monkeypatch.setattr(doctor, "_LIBRARIES", {"torch": "torch"})
+    lines = [" ".join(line.split()) for line in slotwise("doctor").out.splitlines()]
+    assert [line for line in lines if "RDMA device" in line] == [
+        "ok RDMA device c: RoCE, 100 Gb/s",
+        "ok RDMA device a: InfiniBand, 400 Gb/s",
+        "absent RDMA device b has no LID: on InfiniBand, a subnet manager must give it one",
+    ]
+    assert not fabric.contexts
 
 
 @pytest.mark.parametrize("kind", ["link", "wrapper"])
