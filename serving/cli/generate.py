@@ -2,13 +2,16 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
+from slotwise.rdma.transport.tls import client_context
 from slotwise.serving.cli.prompts import Prompt, gather_prompts, gather_stops
+from slotwise.serving.cli.tls import ClientCert, ClientKey, ServerCa
 
 if TYPE_CHECKING:
     import torch
@@ -79,6 +82,12 @@ def generate(
     cascade: Annotated[
         bool, Option("--cascade", help="On a GPU, read a prefix that prompts share once a step.")
     ] = False,
+    tokenizer_name: Annotated[
+        str | None, Option("--tokenizer", help="A name or a folder, if not the model's.")
+    ] = None,
+    tls_cert: ClientCert = None,
+    tls_key: ClientKey = None,
+    tls_ca: ServerCa = None,
 ) -> None:
     """Generate text for each prompt, all in one continuous batch.
 
@@ -88,6 +97,7 @@ def generate(
         raise ValueError("give --num-pages or --memory, not both")
     if logprobs and not as_json:
         raise ValueError("--logprobs are printed only with --json")
+    tls = client_context(tls_cert, tls_key, tls_ca)
     stops = gather_stops(stop or [])
     given = gather_prompts(prompts or [], prompt_file or [], lines)
     import torch
@@ -119,7 +129,8 @@ def generate(
     if not sys.stderr.isatty():
         disable_progress_bar()
     model = os.path.expanduser(model)
-    config, tokenizer = _open(model)
+    config = _open_config(model)
+    tokenizer = _open_tokenizer(os.path.expanduser(tokenizer_name or model), config)
     raw = raw or not tokenizer.chat_template
     jobs = []
     for prompt in given:
@@ -136,6 +147,7 @@ def generate(
             weights=weights,
             dtype=_choose_dtype(dtype, place, config, streamed=bool(experts or weights)),
             device=str(place),
+            tls=tls,
         )
     except SafetensorError as error:
         raise ValueError(f"the weights of {model!r} are damaged: {error}") from error
@@ -222,13 +234,13 @@ def _choose_dtype(
     return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
 
 
-def _open(name: str) -> "tuple[PreTrainedConfig, PreTrainedTokenizerBase]":
-    from transformers import AutoConfig, AutoTokenizer
+def _open_config(name: str) -> "PreTrainedConfig":
+    from slotwise.serving.streaming.sources import load_config
 
     if Path(name).exists() and not Path(name, "config.json").exists():
         raise ValueError(f"{name!r} is not a model folder: it has no config.json")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return load_config(name)
     except OSError as error:
         if Path(name).exists():
             raise
@@ -236,16 +248,42 @@ def _open(name: str) -> "tuple[PreTrainedConfig, PreTrainedTokenizerBase]":
             f"found no model {name!r}: it is not a folder, and the hub did not give it "
             "(check the name, your login and the network)"
         ) from error
+
+
+def _open_tokenizer(name: str, config: "PreTrainedConfig") -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
     try:
+        if _needs_own_code(name):
+            raise ValueError(
+                "it needs the model's own code, which slotwise never runs. Pass --tokenizer with "
+                "a name or a folder that has it as tokenizer.json"
+            )
         tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False, clean_up_tokenization_spaces=False
+            name, config=config, trust_remote_code=False, clean_up_tokenization_spaces=False
         )
-    except ValueError as error:
+    except (OSError, ValueError) as error:
         raise ValueError(f"{name!r} has no usable tokenizer: {error}") from error
     # For some families transformers makes up an empty one when the files are missing.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{name!r} has no usable tokenizer: its files are missing")
-    return config, tokenizer
+    return tokenizer
+
+
+def _needs_own_code(name: str) -> bool:
+    """transformers would guess how to split text for a bare vocabulary, and give wrong tokens."""
+    from transformers.models.auto import tokenization_auto
+    from transformers.utils import cached_file
+
+    stated = tokenization_auto.get_tokenizer_config(name)
+    is_known = tokenization_auto.tokenizer_class_from_name(stated.get("tokenizer_class") or "")
+    if is_known or "auto_map" not in stated:
+        return False
+    for file in ("tokenizer.json", "tokenizer.model"):
+        with suppress(OSError):
+            if cached_file(name, file):
+                return False
+    return True
 
 
 def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: Prompt, raw: bool) -> list[int]:

@@ -5,8 +5,14 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import GenerationConfig
 
+from slotwise.rdma import ExpertServer, WeightServer
+from slotwise.rdma.transport.tls import server_context
+from slotwise.serving import load_model
+from tests.certificates import mutual_tls, self_signed
+from tests.mock_hub import mock_hub
 from tests.serving.cli.words import save_tokenizer
 from tests.serving.shipped import edit_config
 from tests.serving.tiny import VOCABULARY, alone
@@ -91,3 +97,89 @@ def test_a_core_is_left_to_the_link(slotwise, moe, monkeypatch, streamed, variab
     command = ["generate", "w9", "--model", moe.folder, "--device", "cpu", "--max-new-tokens", 1]
     assert slotwise(*command, *["--experts", moe.store] * streamed).status == 0
     assert asked == threads
+
+
+def answer(slotwise, *options):
+    run = slotwise("generate", "w9 w8", "--raw", "--max-new-tokens", 6, "--json", *options)
+    assert run.status == 0, run.err
+    return json.loads(run.out)["outputs"][0]["token_ids"]
+
+
+def test_experts_and_weights_over_mutual_tls(slotwise, moe, tmp_path):
+    files, (cert, key, ca) = mutual_tls(tmp_path)
+    stranger, _ = self_signed(tmp_path, "stranger")
+    tls = server_context(*files)
+    with ExpertServer(moe.store, tls=tls) as experts, WeightServer(moe.folder, tls=tls) as weights:
+        options = ["--model", moe.config_only(tmp_path), "--tls-cert", cert, "--tls-key", key]
+        options += ["--experts", experts.address, "--weights", weights.address]
+        assert answer(slotwise, *options, "--tls-ca", ca) == alone(moe.stock(), [9, 8], 6)
+        refused = slotwise("generate", "w9", *options, "--tls-ca", stranger)
+    assert refused.status == 1
+    assert "certificate verify failed" in refused.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--tls-key", "a"], "the TLS key a was given without its certificate"),
+        (["--tls-cert", "a", "--tls-key", "b"], "cannot load the TLS files a, b: "),
+        (["--tls-ca", __file__], f"cannot load the TLS files {__file__}: "),
+    ],
+)
+def test_wrong_tls_files_are_named_before_a_model_is_sought(slotwise, options, cause):
+    run = slotwise("generate", "w9", "--model", "./nowhere", *options)
+    assert (run.status, run.err.startswith(f"slotwise: {cause}")) == (1, True)
+
+
+@pytest.fixture
+def own_code(moe, tmp_path):
+    """As Kimi K2 ships: an unknown model type, and classes of its own."""
+    folder = shutil.copytree(moe.folder, tmp_path / "acme/tiny")
+    edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})
+    stated = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(stated))
+    (folder / "own.py").write_text("raise SystemExit('the code of the model ran')")
+    return folder
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_hub_model_of_an_unknown_type_in_oddly_named_shards(
+    slotwise, moe, own_code, tmp_path, streamed
+):
+    shard = shutil.move(own_code / "model.safetensors", own_code / "layers-0.safetensors")
+    shutil.copy(shard, own_code / "model-unused.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (own_code / "model.safetensors.index.json").write_text(json.dumps(index))
+    with mock_hub(tmp_path) as downloaded:
+        options = ["--model", "acme/tiny", *["--experts", moe.store] * streamed]
+        assert answer(slotwise, *options) == alone(moe.stock(), [9, 8], 6)
+        assert {name for name in downloaded() if not name.endswith(".json")} == {shard.name}
+
+
+def test_pack_downloads_what_the_index_names(slotwise, moe, tmp_path):
+    moe.stock().save_pretrained(repo := tmp_path / "acme/tiny", max_shard_size=100_000)
+    index = repo / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-', '"shards/layers-'))
+    (repo / "shards").mkdir()
+    for shard in repo.glob("model-*"):
+        shutil.copy(shard, repo / shard.name.replace("model-", "shards/layers-"))
+    with mock_hub(tmp_path) as downloaded:
+        assert slotwise("pack", "acme/tiny", tmp_path / "store").status == 0
+        tokens = alone(load_model("acme/tiny", experts=tmp_path / "store"), [9, 8], 6)
+        assert not [name for name in downloaded() if name.startswith("model-")]
+    assert tokens == alone(moe.stock(), [9, 8], 6)
+
+
+def test_a_tokenizer_that_is_only_code_is_refused_and_can_be_replaced(slotwise, moe, own_code):
+    (own_code / "tokenizer.json").rename(own_code / "tiktoken.model")
+    run = slotwise("generate", "w9", "--model", own_code)
+    [line] = run.err.splitlines()
+    assert (run.status, "own code" in line, "--tokenizer" in line) == (1, True, True)
+    tokens = answer(slotwise, "--model", own_code, "--tokenizer", moe.folder)
+    assert tokens == alone(moe.stock(), [9, 8], 6)
+
+
+def test_a_missing_tokenizer_folder_gets_one_line(slotwise, moe):
+    run = slotwise("generate", "w9", "--model", moe.folder, "--tokenizer", "./nowhere")
+    [line] = run.err.splitlines()
+    assert (run.status, "'./nowhere' has no usable tokenizer" in line) == (1, True)
