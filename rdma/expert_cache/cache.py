@@ -2,6 +2,7 @@
 
 import operator
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,6 +25,11 @@ class Counters(NamedTuple):
     uses: int  # each one (token, layer, expert)
     reads: int  # records asked of the server, wrong guesses included
     demand_misses: int  # uses of an expert that was neither resident nor in flight
+
+
+class Waits(NamedTuple):
+    times: int  # when a visit had nothing to compute until a record came
+    seconds: float
 
 
 class ExpertCache:
@@ -63,6 +69,7 @@ class ExpertCache:
         self._pinned = np.zeros(shape, bool)  # needed by this visit, and not yet computed
         self._guessed = np.zeros(shape, bool)
         self._uses = self._reads = self._demand_misses = 0
+        self._waits = Waits(0, 0.0)
         self._cut_short = False
         self._lock = threading.RLock()
 
@@ -70,6 +77,10 @@ class ExpertCache:
         """Running totals."""
         with self._lock:
             return Counters(self._uses, self._reads, self._demand_misses)
+
+    def waits(self) -> Waits:
+        """Running totals of the waits that have ended."""
+        return self._waits
 
     def poll(self) -> None:
         """Takes in the reads that have ended, which on a GPU starts their copies."""
@@ -185,7 +196,10 @@ class ExpertCache:
     def _wait_for_a_read(self) -> None:
         # With no read of ours in flight, wrong guesses hold every slot, and one must end first.
         ours = (key for key in self._in_flight if self._pinned[key])
+        start = time.perf_counter()
         self._finish(next(ours, None) or next(iter(self._in_flight)))
+        waited = time.perf_counter() - start
+        self._waits = Waits(self._waits.times + 1, self._waits.seconds + waited)
 
     def _collect(self) -> None:
         for key in [key for key, transfer in self._in_flight.items() if transfer.done()]:

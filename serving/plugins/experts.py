@@ -26,6 +26,7 @@ def connect(options: Options) -> ExpertClient:
         options.transport,
         options.timeout,
         rails=options.rails,
+        tls=options.tls(),
         outage_timeout=options.outage_timeout,
     )
 

@@ -2,9 +2,12 @@
 
 import math
 import os
+import ssl
 from typing import Any, Self
 
 import msgspec
+
+from slotwise.rdma.transport.tls import client_context
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
@@ -22,12 +25,18 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     expert_cache: int | str | None = None
     # An engine does not survive a failed step, and could not start again without its experts.
     outage_timeout: float = math.inf
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_ca: str | None = None
 
     def __post_init__(self) -> None:
         if self.address is None and self.experts is None:
             raise ValueError("missing required field `address`, `experts` or both")
         if self.expert_cache is not None and self.experts is None:
             raise ValueError("`expert_cache` needs `experts`")
+
+    def tls(self) -> ssl.SSLContext | None:
+        return client_context(self.tls_cert, self.tls_key, self.tls_ca)
 
     @classmethod
     def parse(cls, extra_config: Any) -> Self:

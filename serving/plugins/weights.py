@@ -53,7 +53,12 @@ def connect(options: Options, target: Target) -> WeightClient:
         name, folder = options.name, None  # the user has chosen other weights than the folder's
     with ExitStack() as on_failure:
         client = WeightClient(
-            options.address, name, options.transport, options.timeout, rails=options.rails
+            options.address,
+            name,
+            options.transport,
+            options.timeout,
+            rails=options.rails,
+            tls=options.tls(),
         )
         on_failure.enter_context(client)
         if folder and not is_local and client.revision not in (None, folder.name):

@@ -5,6 +5,8 @@ from importlib import import_module
 
 import pytest
 
+from slotwise.rdma.transport.tls import server_context
+from tests.certificates import mutual_tls
 from tests.engines.installed import ENGINE
 
 collect_ignore = [name for name in ("sglang", "vllm") if name != ENGINE]
@@ -40,11 +42,17 @@ def tiny(tmp_path):
     """Serves the random model that `models` makes under a name."""
     from tests.engines import models
 
-    def tiny(name, remote_experts=False, **options):
+    def tiny(name, remote_experts=False, over_tls=False, **options):
+        tls = None
+        if over_tls:
+            server, client = mutual_tls(tmp_path)
+            tls = server_context(*server)
         checkpoint = getattr(models, name)(tmp_path / "checkpoint" / name)
-        model = stack.enter_context(models.served(checkpoint, tmp_path))
+        model = stack.enter_context(models.served(checkpoint, tmp_path, tls))
+        if over_tls:
+            model.options |= zip(("tls_cert", "tls_key", "tls_ca"), client, strict=True)
         if remote_experts:
-            return stack.enter_context(models.with_remote_experts(model, tmp_path, **options))
+            return stack.enter_context(models.with_remote_experts(model, tmp_path, tls, **options))
         return model
 
     with ExitStack() as stack:

@@ -167,19 +167,21 @@ class ServedModel:
 
 
 @contextmanager
-def served(checkpoint, scratch):
+def served(checkpoint, scratch, tls=None):
     folder = scratch / checkpoint.name
     shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    with WeightServer(checkpoint) as server:
+    with WeightServer(checkpoint, tls=tls) as server:
         yield ServedModel(checkpoint, folder, server.address, {"address": server.address})
 
 
 @contextmanager
-def with_remote_experts(model, scratch, **options):
+def with_remote_experts(model, scratch, tls=None, **options):
     """The model, with its experts on two servers: one shard on each."""
     pack(model.checkpoint, scratch / "store")
     with ExitStack() as stack:
-        servers = [ExpertServer(scratch / "store", shard=f"{index}/2") for index in range(2)]
+        servers = [
+            ExpertServer(scratch / "store", shard=f"{index}/2", tls=tls) for index in range(2)
+        ]
         options |= {"experts": [stack.enter_context(server).address for server in servers]}
         yield replace(model, options=model.options | options)
 

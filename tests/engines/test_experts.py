@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from slotwise.rdma import ExpertServer, PeerError, WeightServer, pack
-from slotwise.serving.plugins import experts
+from slotwise.rdma.transport.tls import server_context
+from slotwise.serving.plugins import experts, weights
 from slotwise.serving.plugins.options import Options
 from slotwise.serving.plugins.weights import Target, load_weights
+from tests.certificates import mutual_tls
 from tests.engines.outage import GOES_ON
 from tests.rdma.samples import floats_model, stored_records
 
@@ -72,6 +74,21 @@ def test_the_engine_is_given_all_but_the_experts(loaded, tmp_path):
 def test_another_models_store_is_refused(loaded, tmp_path):
     with pytest.raises(ValueError, match=r"the expert store at .* their weights differ"):
         loaded(checkpoint(tmp_path / "other" / "model", byte=0x3D))
+
+
+def test_both_kinds_of_server_are_reached_over_mutual_tls(tmp_path):
+    pack(model := checkpoint(tmp_path / "model"), store := tmp_path / "store")
+    files, (cert, key, ca) = mutual_tls(tmp_path)
+    tls = server_context(*files)
+    with ExpertServer(store, tls=tls) as first, WeightServer(model, tls=tls) as second:
+        config = {"experts": first.address, "address": second.address, "tls_ca": ca}
+        options = Options.parse(config | {"tls_cert": cert, "tls_key": key})
+        with experts.connect(options) as client:
+            assert client.manifest.num_experts == FORM.experts
+        with weights.connect(options, Target(str(model))) as client:
+            assert "model.norm.weight" in client.tensors
+        with pytest.raises(PeerError):
+            experts.connect(Options.parse(config | {"timeout": 1}))
 
 
 def test_an_engine_waits_out_an_outage_by_default(tmp_path, caplog):

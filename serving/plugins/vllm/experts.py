@@ -21,6 +21,7 @@ from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins import experts
 from slotwise.serving.plugins.options import Options
 from slotwise.serving.plugins.vllm import compat
+from slotwise.serving.plugins.vllm.metrics import MeteredExperts
 from slotwise.serving.streaming.cached_experts import CachedExperts, Guess, count_slots, guess_width
 
 
@@ -30,6 +31,8 @@ class RemoteExperts:
     def __init__(self, options: Options, vllm_config: Any) -> None:
         _require_supported(vllm_config)
         self._size = "25%" if options.expert_cache is None else options.expert_cache
+        self._model_name = vllm_config.model_config.served_model_name
+        self._rank = vllm_config.parallel_config.rank
         # vLLM sets up only its own logger, and an outage belongs in the log that it writes.
         for handler in logging.getLogger("vllm").handlers:
             logging.getLogger("slotwise.rdma").addHandler(handler)
@@ -48,7 +51,9 @@ class RemoteExperts:
             raise UnsupportedFeature("remote experts in a model with no RoutedExperts layer")
         moe, device = methods[0].moe, next(model.parameters()).device
         slots = count_slots(self._size, self.client, moe.experts_per_token, device)
-        cache = CachedExperts(self.client, slots, device, moe.in_dtype)
+        cache = MeteredExperts(
+            self.client, slots, device, moe.in_dtype, model_name=self._model_name, rank=self._rank
+        )
         routers = _routers(model)
         for method in methods:
             method.cache = cache

@@ -198,8 +198,8 @@ def test_ngram_drafts(serve, smollm2):
 
 
 @pytest.mark.ci
-def test_latent_attention_and_remote_experts_below_too_few_host_rows(serve, tiny):
-    model = tiny("deepseek", remote_experts=True)
+def test_latent_attention_and_remote_experts_over_tls_below_too_few_host_rows(serve, tiny):
+    model = tiny("deepseek", remote_experts=True, over_tls=True)
     with serve(model, "--page-size=4", *PAGED_EXPERTS, FEW_HOST_ROWS) as server:
         server.forget_events()
         tokens, _ = generate(server, model.prompts)

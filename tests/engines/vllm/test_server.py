@@ -70,6 +70,16 @@ def counters(server):
     return {x.name.removeprefix("vllm:"): x.samples[0].value for x in families if x.samples}
 
 
+def expert_counters(server):
+    """By name and rank."""
+    return {
+        (family.name.removeprefix("slotwise_expert_cache_"), int(x.labels["rank"])): x.value
+        for family in text_string_to_metric_families(server.get("/metrics"))
+        for x in family.samples
+        if family.name.startswith("slotwise")
+    }
+
+
 @pytest.mark.ci
 def test_smollm2_with_ngram_drafts_in_graphs_a_shared_prefix_and_a_chat(serve, smollm2):
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
@@ -157,8 +167,8 @@ def test_decode_in_padded_graphs(serve, windowed):
 
 
 @pytest.mark.ci
-def test_latent_attention_with_drafts_and_remote_experts(serve, tiny):
-    model = tiny("deepseek", remote_experts=True)
+def test_latent_attention_with_drafts_and_remote_experts_over_tls(serve, tiny):
+    model = tiny("deepseek", remote_experts=True, over_tls=True)
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
     with serve(model, "--attention-backend=SLOTWISE_MLA", drafts=drafts) as server:
         server.forget_events()
@@ -167,14 +177,24 @@ def test_latent_attention_with_drafts_and_remote_experts(serve, tiny):
     assert server.events.keys() >= {"latent", "verify", "expert read"}
 
 
-def test_sinks_and_remote_experts_with_biases_on_two_ranks(serve, tiny):
+def test_sinks_and_remote_experts_with_biases_and_metrics_on_two_ranks(serve, tiny, tmp_path):
     model = tiny("gpt_oss", remote_experts=True)
-    with serve(model, "--tensor-parallel-size=2") as server:
+    (folder := tmp_path / "metrics").mkdir()
+    with serve(model, "--tensor-parallel-size=2", PROMETHEUS_MULTIPROC_DIR=str(folder)) as server:
         server.forget_events()
+        before = expert_counters(server)
         tokens = generate(server, model.prompts)
+        added = {key: value - before[key] for key, value in expert_counters(server).items()}
+        counted = counters(server)
     assert tokens == model.expected
     for event in "sinks", "window", "full", "expert read":
         assert server.events[event] == 2, event
+    names = "hits", "misses", "reads", "waits", "wait_seconds"
+    assert all(added[name, rank] > 0 for name in names for rank in (0, 1))
+    computed = sum(len(prompt) + NEW_TOKENS - 1 for prompt in model.prompts)
+    computed -= counted["prefix_cache_hits"]
+    uses = sum(added[name, rank] for name in ("hits", "misses") for rank in (0, 1))
+    assert uses == computed * 2 * 2  # A token uses two experts in each of two layers.
 
 
 def test_chunks_and_remote_experts_beside_a_checkpoint_in_files(serve, tiny):

@@ -1,5 +1,7 @@
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,6 +40,19 @@ def test_a_resident_expert_is_read_once_and_uses_count_tokens():
     rig.visit(0, {1: 2, 5: 2})
     assert rig.reads() == [(0, 1), (0, 2), (0, 5)]
     assert rig.cache.counters()._asdict() == {"uses": 8, "reads": 3, "demand_misses": 6}
+
+
+def test_only_a_record_that_has_yet_to_land_is_waited_for(monkeypatch):
+    clock = SimpleNamespace(perf_counter=itertools.count(step=0.25).__next__)
+    monkeypatch.setattr("slotwise.rdma.expert_cache.cache.time", clock)
+    rig = Rig(8)
+    rig.visit(0, {1: 3, 2: 1}, guesses=[(1, 3)])
+    assert rig.cache.waits() == (2, 0.5)
+    rig.client.land_all()
+    rig.visit(1, [3], guesses=[(2, 4)])
+    assert rig.cache.waits() == (2, 0.5)
+    rig.visit(2, [4])
+    assert rig.cache.waits() == (3, 0.75)
 
 
 def test_a_demand_joins_the_prefetch_in_flight_and_promotes_it():
