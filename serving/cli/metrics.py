@@ -34,6 +34,8 @@ def serve_metrics(host: str, port: int) -> Iterator[tuple[StatusCollector, Addre
     except OSError as fault:
         reason = fault.strerror or fault
         raise OSError(f"cannot serve metrics on {Address(host, port)}: {reason}") from None
+    # A probe that resets its connection would print a traceback.
+    server.handle_error = lambda *_: None  # type: ignore[method-assign]
     with server:
         try:
             yield collector, Address(*server.socket.getsockname()[:2])

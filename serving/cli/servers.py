@@ -165,7 +165,7 @@ def _run(
             except ModuleNotFoundError:
                 raise ValueError("--metrics-port needs `pip install prometheus-client`") from None
             collector, address = running.enter_context(serve_metrics(metrics_host, metrics_port))
-        server = running.enter_context(start())
+        running.enter_context(server := start())
         transports = f"verbs ({', '.join(server.rails)}) and TCP"
         if not server.rails:
             transports = f"TCP only: {server.no_verbs_reason}"

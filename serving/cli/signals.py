@@ -55,7 +55,7 @@ class ServerSignals:
 
     def __init__(self) -> None:
         self._received: SimpleQueue[int] = SimpleQueue()  # whose `put` is safe in a handler
-        self._is_reading = True
+        self._is_busy = True
 
     def __enter__(self) -> Self:
         numbers = signal.SIGTERM, signal.SIGHUP
@@ -69,17 +69,18 @@ class ServerSignals:
     def hang_ups(self) -> Iterator[None]:
         """Yields for each SIGHUP, until SIGTERM."""
         while True:
-            self._is_reading = False
+            self._is_busy = False
             with suppress(Empty):
                 # A signal that another thread takes does not cut a wait short.
-                if self._received.get(timeout=1) == signal.SIGTERM:
+                number = self._received.get(timeout=1)
+                self._is_busy = True
+                if number == signal.SIGTERM:
                     return
-                self._is_reading = True
                 yield
 
     def _receive(self, number: int, _: object) -> None:
-        # Threads may read or download for minutes, at the start or in a rescan. They cannot be
-        # interrupted, and have nothing to save.
-        if number == signal.SIGTERM and self._is_reading:
+        # Threads may read or download for minutes: at the start, in a rescan, or for a client that
+        # the server awaits as it closes. They cannot be interrupted, and have nothing to save.
+        if number == signal.SIGTERM and self._is_busy:
             os._exit(0)
         self._received.put(number)

@@ -13,6 +13,13 @@ def dial(address):
     return socket.create_connection((host, int(port)), timeout=20)
 
 
+def probe(address):
+    """Two health probes: one closes its connection, and one resets it, as HAProxy's does."""
+    for resets in (0, 1):
+        with dial(address) as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+
+
 def receive(sock, count):
     """Fewer than `count` bytes only if the peer hung up."""
     data = b""

@@ -20,7 +20,7 @@ from slotwise.serving.cli import app
 from tests.mock_hub import COMMIT, mock_hub
 from tests.rdma import samples
 from tests.rdma.hosts import SLOTWISE, ServerProcess, slotwise
-from tests.rdma.raw_peers import eventually
+from tests.rdma.raw_peers import eventually, probe
 
 
 def test_pack_then_verify_with_awkward_paths(store, records, tmp_path):
@@ -107,6 +107,7 @@ def test_a_parent_and_a_hub_name_with_a_rescan_and_metrics(tmp_path):
         assert server.banner.startswith("serving old, org/pirate on ")
         url = server.process.stdout.readline().split()[-1]
         assert url.startswith("http://127.0.0.1:")
+        probe(url.split("/")[2])
         (tmp_path / "adapters" / "old").rename(tmp_path / "adapters" / 'a "new" one')
         server.process.send_signal(signal.SIGHUP)
         eventually(lambda: 'rescanned: added a "new" one; removed old' in log.read_text())
@@ -120,6 +121,7 @@ def test_a_parent_and_a_hub_name_with_a_rescan_and_metrics(tmp_path):
         assert held == {('a "new" one', ""), ("org/pirate", COMMIT)}
         server.process.terminate()
         assert server.process.wait(20) == 0
+    assert "Traceback" not in log.read_text()
     manual = (Path(__file__).parents[2] / "docs" / "rdma.md").read_text()
     names = {name for name, *_ in metrics if name.startswith("slotwise_")}
     assert [

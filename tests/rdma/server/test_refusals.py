@@ -1,8 +1,6 @@
 """Who is told why they are refused, and who leaves no trace."""
 
 import json
-import socket
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -19,7 +17,15 @@ from slotwise.rdma.transport.channel import Deadline
 from slotwise.rdma.transport.tls import client_context, server_context
 from tests.certificates import mutual_tls
 from tests.rdma import samples
-from tests.rdma.raw_peers import dial, eventually, frame, receive, receive_frame, scripted_server
+from tests.rdma.raw_peers import (
+    dial,
+    eventually,
+    frame,
+    probe,
+    receive,
+    receive_frame,
+    scripted_server,
+)
 
 
 def errors(server):
@@ -64,9 +70,7 @@ def test_probes_and_status_calls_leave_no_trace(one_place, tls, full, caplog):
         if full:
             clients.enter_context(connect())
             eventually(lambda: server.status().clients["tcp"])
-        for resets in (0, 1):  # HAProxy ends its probes with a reset
-            with dial(server.address) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+        probe(server.address)
         status = ask_status(Address.parse(server.address, 0), Deadline(20), tls[1])
         assert status.clients == {"tcp": full, "verbs": 0}
         eventually(lambda: len(server._listener._clients) == full)
