@@ -70,12 +70,12 @@ class ExpertServer(Server):
         if mode != wire.Mode.TCP_RECORDS:
             raise PeerError(f"it asked for the unknown mode {mode}")
         channel.end_handshake()
-        manifest, stride = self.manifest, self.manifest.layout.stride
-        request = wire.RECORD_REQUEST
+        layers, stride = self.manifest.num_moe_layers, self.manifest.layout.stride
+        request, experts, origin = wire.RECORD_REQUEST, self._store.experts, self._store.offset(0)
         while (key := request.unpack(channel.read(request.size))) != wire.GOODBYE:
             layer, expert = key
-            offset = self._store.offset(expert)
-            known = layer < manifest.num_moe_layers and expert in self._store.experts
+            offset = origin + expert * stride
+            known = layer < layers and expert in experts
             if known and export.reaches(layer, offset + stride):
                 channel.send_file(wire.OK, export.descriptors[layer], offset, stride)
                 self._counters.sent(stride)

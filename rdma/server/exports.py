@@ -68,7 +68,7 @@ class Export:
 
     def reaches(self, region: int, end: int) -> bool:
         """Whether the file still has its first `end` bytes. If not, the log says so."""
-        size = os.fstat(self.descriptors[region]).st_size
+        size = os.lseek(self.descriptors[region], 0, os.SEEK_END)  # quicker than fstat
         if size < end:
             self._report(region, f"was cut short, from {self.sizes[region]} bytes to {size}")
         return size >= end
