@@ -101,12 +101,13 @@ def _by_block(
 ) -> None:
     """Updates each block of `codes` with its own one of `values`."""
     rows, columns = codes.shape[-2:]
+    width = min(block[1], columns)
     if block[0] > 1:
         values = values.repeat_interleave(min(block[0], rows), -2)[..., :rows, :]
-    if columns % block[1]:
-        update(codes, values.repeat_interleave(min(block[1], columns), -1)[..., :columns])
+    if columns % width:
+        update(codes, values.repeat_interleave(width, -1)[..., :columns])
     else:
-        update(codes.unflatten(-1, (-1, block[1])), values[..., None])
+        update(codes.unflatten(-1, (-1, width)), values[..., None])
 
 
 def _pairs(values: tuple[float, ...]) -> torch.Tensor:

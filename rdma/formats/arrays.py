@@ -22,6 +22,9 @@ class Array(NamedTuple):
     def holding(self, bits: np.ndarray) -> Self:
         return self._replace(bits=bits)
 
+    def transposed(self) -> Self:
+        return self.holding(self.bits.T)
+
     def floats(self) -> np.ndarray:
         """As float32. An E8M0 scale may come as a plain byte."""
         if self.dtype == "BF16":

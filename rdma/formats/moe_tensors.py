@@ -1,5 +1,6 @@
 """Finds each expert's tensors among a checkpoint's, by their names and shapes."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -8,9 +9,10 @@ from typing import NamedTuple
 
 from slotwise.rdma.formats.checkpoint import EXPERT_TENSOR
 from slotwise.rdma.formats.expert_manifest import MAX_EXPERTS
+from slotwise.rdma.formats.forms import ACTIVATION_SCALES, SUFFIX, Form
 from slotwise.rdma.formats.model_config import LAYER, ModelConfig, layer_number
 from slotwise.rdma.formats.schemes import PROJECTIONS
-from slotwise.rdma.formats.shipped import ACTIVATION_SCALES, PLAIN, SUFFIX, Shipped, shipped_as
+from slotwise.rdma.formats.shipped import PLAIN, Shipped, shipped_as
 from slotwise.rdma.formats.weight_manifest import TensorInfo
 
 MAX_RECORDS = 1 << 18
@@ -57,7 +59,7 @@ class Matrix(NamedTuple):
     def pieces(self, expert: int) -> Iterator[tuple[str, TensorInfo, slice | None]]:
         """Each tensor's suffix, and its rows for this expert. A stack may share a scalar."""
         for suffix, tensor in self.tensors.items():
-            shared = suffix == "shape" or (suffix == "scale_2" and tensor.shape == (1,))
+            shared = suffix == "shape" or math.prod(tensor.shape) == 1
             rows = slice(expert, expert + 1) if self.stacked and not shared else slice(None)
             yield suffix, tensor, rows if tensor.shape else None
 
@@ -70,11 +72,16 @@ Layer = dict[tuple[int | None, Projections], Matrix]  # by expert, which is None
 
 @dataclass(frozen=True)
 class MoeTensors:
-    shipped: Shipped
+    shipped: Shipped  # only the forms that these experts may have
     num_experts: int
     gated: bool
     layers: dict[int, Layer]  # by the model's number
     names: list[str]
+
+    @property
+    def form(self) -> Form:
+        """Any of their forms, which differ only in their blocks."""
+        return self.shipped.forms[0]
 
 
 def matrices_of(layer: Layer, expert: int) -> list[Matrix]:
@@ -98,17 +105,14 @@ def find_experts(
         raise ValueError(f"{model} has no experts: it is not a mixture-of-experts model")
     shipped = shipped_as(config.quantization) if config else PLAIN
     layers = by_layer([tensors[name] for name in names])
-    # A store has one scheme, so a layer that the quantiser passed over stays with the model.
-    quantised = {number: layer for number, layer in layers.items() if not _is_plain(layer)}
-    if not quantised:
-        shipped = PLAIN
-    elif shipped is not PLAIN:
-        layers = quantised
-        names = [name for name in names if layer_number(name) in layers]
-    for matrices in layers.values():
-        for matrix in matrices.values():
-            _check_form(matrix, shipped)
-    count = max(_experts_in(layer, shipped) for layer in layers.values())
+    forms = {number: _forms_in(layer, shipped) for number, layer in layers.items()}
+    # A store has one scheme, so a layer in another, or not quantised, stays with the model.
+    counts = Counter(own[0].scheme.name for own in forms.values())
+    scheme = max(counts, key=lambda name: (name != "dense", counts[name]))
+    layers = {number: layers[number] for number in layers if forms[number][0].scheme.name == scheme}
+    names = [name for name in names if scheme == "dense" or layer_number(name) in layers]
+    shipped = Shipped(tuple(dict.fromkeys(form for number in layers for form in forms[number])))
+    count = max(_experts_in(layer, shipped.forms[0]) for layer in layers.values())
     if count > MAX_EXPERTS:
         raise ValueError(f"{model} is over the limit of {MAX_EXPERTS} experts a layer")
     if count * len(layers) > MAX_RECORDS:
@@ -117,10 +121,6 @@ def find_experts(
     found = MoeTensors(shipped, count, gated, layers, names)
     _check_uniform(found)
     return found
-
-
-def _is_plain(layer: Layer) -> bool:
-    return not any(PLAIN.fault(matrix.dtypes) for matrix in layer.values())
 
 
 def by_layer(tensors: list[TensorInfo]) -> dict[int, Layer]:
@@ -141,23 +141,36 @@ def by_layer(tensors: list[TensorInfo]) -> dict[int, Layer]:
     return dict(sorted(layers.items()))
 
 
-def _check_form(matrix: Matrix, shipped: Shipped) -> None:
+def _forms_in(layer: Layer, shipped: Shipped) -> list[Form]:
+    """Those that the layer's matrices may have, which must all be of one scheme."""
+    found = [(matrix, form) for matrix in layer.values() for form in _forms_of(matrix, shipped)]
+    [(usual, _)] = Counter(form.scheme.name for _, form in found).most_common(1)
+    for matrix, form in found:
+        if form.scheme.name != usual:
+            raise ValueError(
+                f"cannot pack {matrix}: it is {form.scheme.name}, its layer's other experts are "
+                f"{usual}, and a store has one scheme"
+            )
+    return list(dict.fromkeys(form for _, form in found))
+
+
+def _forms_of(matrix: Matrix, shipped: Shipped) -> list[Form]:
     if not (dtypes := matrix.dtypes):
         raise ValueError(f"an expert's {matrix.projections[0]} has an input scale and no weights")
-    if fault := shipped.fault(dtypes):
-        if shipped is PLAIN:
-            fault += ", and the config names no quantisation"
-        elif not PLAIN.fault(dtypes):
-            fault = "its layer's other experts are quantised, and a store has one scheme"
-        raise ValueError(f"cannot pack {matrix}: {fault}")
-    shape = matrix.tensors[shipped.codes].shape[matrix.stacked :]
-    if len(shape) != shipped.code_dims:
+    try:
+        forms = (shipped if Form().fault(dtypes) else PLAIN).forms_of(dtypes)
+    except ValueError as fault:
+        hint = ", and the config names no quantisation" if shipped == PLAIN else ""
+        raise ValueError(f"cannot pack {matrix}: {fault}{hint}") from None
+    shape = matrix.tensors[forms[0].codes].shape[matrix.stacked :]
+    if len(shape) != forms[0].code_dims:
         raise ValueError(f"cannot pack {matrix}: an expert's matrix cannot be {list(shape)}")
+    return forms
 
 
-def _experts_in(layer: Layer, shipped: Shipped) -> int:
+def _experts_in(layer: Layer, form: Form) -> int:
     return max(
-        matrix.tensors[shipped.codes].shape[0] if expert is None else expert + 1
+        matrix.tensors[form.codes].shape[0] if expert is None else expert + 1
         for (expert, _), matrix in layer.items()
     )
 
@@ -174,22 +187,23 @@ def _check_uniform(moe: MoeTensors) -> None:
                 if held[projection] != 1:
                     lack = "a second set of" if held[projection] else "no"
                     raise ValueError(f"layer {layer} has {lack} {projection} for expert {expert}")
-    alike: dict[tuple[Projections, bool], list[Matrix]] = defaultdict(list)
-    for matrices in moe.layers.values():
+    alike: dict[tuple[int | None, Projections, bool], list[Matrix]] = defaultdict(list)
+    for layer, matrices in moe.layers.items():
+        within = layer if len(moe.shipped.forms) > 1 else None  # Layers may differ in their blocks.
         for matrix in matrices.values():
-            alike[matrix.projections, matrix.stacked].append(matrix)
+            alike[within, matrix.projections, matrix.stacked].append(matrix)
             for _, tensor, rows in matrix.pieces(0):
                 if rows and rows.stop and tensor.shape[0] != moe.num_experts:
                     raise ValueError(
                         f"cannot pack {tensor.name!r}: it is not {moe.num_experts} experts"
                     )
     for group in alike.values():
-        [(usual, _)] = Counter(map(_form, group)).most_common(1)
+        [(usual, _)] = Counter(map(_described, group)).most_common(1)
         for matrix in group:
-            if _form(matrix) != usual:
-                raise ValueError(f"cannot pack {matrix}: it is {_form(matrix)}, not {usual}")
+            if _described(matrix) != usual:
+                raise ValueError(f"cannot pack {matrix}: it is {_described(matrix)}, not {usual}")
 
 
-def _form(matrix: Matrix) -> str:
+def _described(matrix: Matrix) -> str:
     forms = [f"{s} {t.dtype} {list(t.shape)}".strip() for s, t in sorted(matrix.tensors.items())]
     return ", ".join(forms) + ("" if "bias" in matrix.tensors else " with no bias")

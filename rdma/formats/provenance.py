@@ -85,7 +85,7 @@ def differing_expert(
 
     A layer that only the store has is one that the model never runs.
     """
-    was_rounded = moe.shipped.scheme == DENSE != store.scheme
+    was_rounded = moe.form.scheme == DENSE != store.scheme
     reader = ExpertReader(moe, read, store.scheme if was_rounded else None)
     for layer, checksums in zip(store.moe_layer_to_model_layer, store.checksums, strict=True):
         if layer not in moe.layers:

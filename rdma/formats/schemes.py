@@ -9,6 +9,7 @@ from msgspec import Meta
 DenseDtype = Literal["BF16", "F16", "F32", "F64"]
 FLOATS: tuple[str, ...] = get_args(DenseDtype)
 PROJECTIONS = ("gate", "up", "down")
+WHOLE_ROW = 1 << 30  # a block's width, where a row has one scale whatever its length
 
 Extent = Annotated[int, Meta(ge=1, lt=1 << 31)]
 Shapes = Mapping[str, tuple[str, tuple[int, ...]]]  # each field's dtype and shape
@@ -20,6 +21,13 @@ class Part(NamedTuple):
     dtypes: tuple[str, ...]
     shape: tuple[int, ...]
     optional: bool = False
+
+    def check(self, name: str, dtype: str, shape: tuple[int, ...]) -> None:
+        if dtype not in self.dtypes or shape != self.shape:
+            raise ValueError(
+                f"the field {name!r} is {dtype} {list(shape)}, "
+                f"not {' or '.join(self.dtypes)} {list(self.shape)}"
+            )
 
 
 class Scheme(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -82,16 +90,10 @@ class Scheme(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def check_matrix(self, name: str, fields: Shapes, rows: int, columns: int) -> None:
         for key, part in self.parts(rows, columns).items():
-            if name + key not in fields:
-                if part.optional:
-                    continue
+            if name + key in fields:
+                part.check(name + key, *fields[name + key])
+            elif not part.optional:
                 raise ValueError(f"{self.name} experts need the field {name + key!r}")
-            dtype, shape = fields[name + key]
-            if dtype not in part.dtypes or shape != part.shape:
-                raise ValueError(
-                    f"the field {name + key!r} is {dtype} {list(shape)}, "
-                    f"not {' or '.join(part.dtypes)} {list(part.shape)}"
-                )
 
 
 DENSE = Scheme("dense")

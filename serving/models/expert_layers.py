@@ -32,11 +32,7 @@ class _Form(NamedTuple):
 
 def experts_modules(model: PreTrainedModel) -> dict[str, Any]:
     """The modules that hold a layer's experts as stacks, by path."""
-    found = {
-        path: module
-        for path, module in model.named_modules()
-        if hasattr(module, "is_transposed") or is_unrouted(module)
-    }
+    found = {path: module for path, module in model.named_modules() if holds_experts(module)}
     if not found:
         raise ValueError(
             f"{model.name_or_path} has no experts to stream: it is not a mixture-of-experts "
@@ -45,6 +41,10 @@ def experts_modules(model: PreTrainedModel) -> dict[str, Any]:
     for module in found.values():
         _check_streamable(module)
     return found
+
+
+def holds_experts(module: torch.nn.Module) -> bool:
+    return hasattr(module, "is_transposed") or is_unrouted(module)
 
 
 def _check_streamable(module: Any) -> None:
@@ -61,7 +61,7 @@ def _check_streamable(module: Any) -> None:
 def place_layers(model: PreTrainedModel, store: ExpertManifest) -> list[MoeLayer]:
     """Raises ValueError if the store does not have experts of this model's layers and form.
 
-    A quantised store lacks the layers that the quantiser passed over, and they get no place.
+    A quantised store lacks the layers that are in another scheme, and they get no place.
     """
     layers: list[MoeLayer] = []
     stored = _stored_form(store)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -10,14 +11,19 @@ from slotwise.kernels.unpack import Matrices, expand
 from slotwise.rdma.formats.arrays import Array
 from slotwise.rdma.formats.buffers import as_bytes
 from slotwise.rdma.formats.dtypes import DTYPES
-from slotwise.rdma.formats.shipped import ACTIVATION_SCALES, Shipped
+from slotwise.rdma.formats.forms import ACTIVATION_SCALES, Awq, Mxfp4Blocks
+from slotwise.rdma.formats.shipped import PLAIN, Shipped
 from slotwise.rdma.formats.weight_manifest import TensorInfo
+from slotwise.serving.errors import UnsupportedFeature
 
-_QUANTISED_ONLY = "packed|blocks|scales|scale|scale_inv|scale_2|global_scale|shape|zero_point|g_idx"
+_QUANTISED_ONLY = "packed|blocks|scales|scale|scale_2|global_scale|shape|zero_point|g_idx"
 # `stem` is the tensor's name once expanded: a layer's `weight`, or a stack of experts.
 _COMPANION = re.compile(
-    rf"(?P<stem>.*\.weight|.*\.experts\.\w+?_proj)(?:_weight)?_(?P<suffix>{_QUANTISED_ONLY})"
+    rf"(?P<stem>.*\.weight|.*\.experts\.\w+?_proj)(?:_weight)?_(?P<suffix>{_QUANTISED_ONLY})(?:_inv)?"
 )
+# These lie beside a layer's codes. Elsewhere, a `scale` is one of the model's own parameters.
+_SIBLINGS = ("qweight", "qzeros", "scales", "g_idx", "scale")
+_CODES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 _UNUSED = re.compile(rf".*(?:\.|_proj_)(?:{'|'.join(ACTIVATION_SCALES)})")
 
 
@@ -27,7 +33,7 @@ def expand_in_place(
     shipped: Shipped,
     dtype: torch.dtype,
 ) -> list[str]:
-    """Leaves out what is not in the form `shipped`, and says why: the model may not need it."""
+    """Leaves out what is in none of the forms shipped, and says why: the model may not need it."""
     faults = []
     for stem, names in _quantised(tensors, shipped).items():
         arrays = {
@@ -35,53 +41,67 @@ def expand_in_place(
             for suffix, name in names.items()
         }
         try:
-            if fault := shipped.fault({suffix: array.dtype for suffix, array in arrays.items()}):
-                raise ValueError(fault)
             tensors[stem] = _expanded(arrays, shipped, dtype)
         except ValueError as fault:
             faults.append(f"cannot expand {stem!r}: {fault}")
-    if shipped.scheme.block:
-        for name in list(filter(_UNUSED.fullmatch, tensors)):
+    for name in list(tensors) if shipped != PLAIN else ():
+        if _UNUSED.fullmatch(name):
             del tensors[name]
+        elif name.endswith(".scales") and isinstance(shipped.forms[0], Awq):
+            raise UnsupportedFeature(f"AWQ that scales an activation function, as {name} does")
     return faults
 
 
 def _quantised(tensors: Mapping[str, torch.Tensor], shipped: Shipped) -> dict[str, dict[str, str]]:
     """Each quantised matrix's tensors, by suffix. Codes that have lost their scales count."""
-    codes = (torch.uint8, torch.float8_e4m3fn) if shipped.scheme.block else ()
-    found: dict[str, dict[str, str]] = {
-        name: {} for name, t in tensors.items() if name.endswith(".weight") and t.dtype in codes
-    }
-    for match in filter(None, map(_COMPANION.fullmatch, tensors)):
-        found.setdefault(match["stem"], {})[match["suffix"]] = match[0]
+    found: dict[str, dict[str, str]] = {}
+    for name, tensor in tensors.items():
+        layer, _, leaf = name.rpartition(".")
+        if match := _COMPANION.fullmatch(name):
+            found.setdefault(match["stem"], {})[match["suffix"]] = name
+        elif leaf == "qweight" or (
+            leaf == "weight" and tensor.dtype in _CODES and shipped != PLAIN
+        ):
+            siblings = {s: f"{layer}.{s}" for s in _SIBLINGS if f"{layer}.{s}" in tensors}
+            found.setdefault(f"{layer}.weight", {}).update(siblings)
     return {stem: names | ({"": stem} if stem in tensors else {}) for stem, names in found.items()}
 
 
 def _expanded(arrays: dict[str, Array], shipped: Shipped, dtype: torch.dtype) -> torch.Tensor:
-    codes = arrays[shipped.codes].bits
-    if codes.ndim == shipped.code_dims:
+    form = shipped.forms_of({suffix: array.dtype for suffix, array in arrays.items()})[0]
+    codes = arrays[form.codes].bits
+    if codes.ndim == form.code_dims:
         return _matrix(arrays, shipped).to(dtype)
-    if codes.ndim != shipped.code_dims + 1:
+    if codes.ndim != form.code_dims + 1:
         raise ValueError(f"it is neither a matrix nor a stack of them, but {list(codes.shape)}")
-    # Stacks made for `bmm` are `[K, N]`. modelopt transposes their bytes and scales, and gpt-oss
-    # leaves them as they were quantised.
-    turned = shipped.scheme.name == "nvfp4" and arrays["scale"].bits.shape[-1] == codes.shape[-1]
     experts = []
     for expert in range(len(codes)):
-        own = {s: a.holding(_share(s, a.bits, expert, turned)) for s, a in arrays.items()}
-        matrix = _matrix(own, shipped).to(dtype)
-        experts.append(matrix.T if turned or shipped.scheme.name == "mxfp4" else matrix)
+        own = {suffix: _share(suffix, array, expert) for suffix, array in arrays.items()}
+        matrix = _either_way(own, shipped).to(dtype)
+        experts.append(matrix.T if isinstance(form, Mxfp4Blocks) else matrix)
     return torch.stack(experts)
 
 
-def _share(suffix: str, stack: np.ndarray, expert: int, turned: bool) -> np.ndarray:
-    if suffix == "shape" or (suffix == "scale_2" and stack.size == 1):
+def _share(suffix: str, stack: Array, expert: int) -> Array:
+    if suffix == "shape" or stack.bits.size == 1:
         return stack
-    return np.asarray(stack[expert]).T if turned else np.asarray(stack[expert])
+    if expert >= len(stack.bits):
+        raise ValueError(f"its {suffix!r} is of only {len(stack.bits)} experts")
+    return stack.holding(np.asarray(stack.bits[expert]))
+
+
+def _either_way(arrays: dict[str, Array], shipped: Shipped) -> torch.Tensor:
+    """Stacks made for `bmm` are `[K, N]`, and ModelOpt transposes their codes and scales."""
+    try:
+        return _matrix(arrays, shipped)
+    except ValueError:
+        with suppress(ValueError):
+            return _matrix({s: array.transposed() for s, array in arrays.items()}, shipped).T
+        raise
 
 
 def _matrix(arrays: dict[str, Array], shipped: Shipped) -> torch.Tensor:
-    fields, scheme = shipped.fields(arrays), shipped.scheme
+    scheme, fields = shipped.convert(arrays, "weight")
     rows, columns = fields[""].bits.shape
     shapes = {f"weight{key}": (array.dtype, array.bits.shape) for key, array in fields.items()}
     scheme.check_matrix("weight", shapes, rows, columns * scheme.per_element)

@@ -10,6 +10,7 @@ from typing import Any, Unpack
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.utils import is_gptqmodel_available
 
 from slotwise.rdma.formats.checkpoint import Checkpoint
 from slotwise.rdma.formats.model_config import ModelConfig
@@ -18,7 +19,12 @@ from slotwise.rdma.formats.shipped import PLAIN, Shipped, UnknownScheme, shipped
 from slotwise.rdma.transport.address import WEIGHT_PORT, Address, Addresses
 from slotwise.serving.drop_in.attachment import attach
 from slotwise.serving.errors import UnsupportedFeature
-from slotwise.serving.models.expert_layers import experts_modules, place_layers, ready_to_stream
+from slotwise.serving.models.expert_layers import (
+    experts_modules,
+    holds_experts,
+    place_layers,
+    ready_to_stream,
+)
 from slotwise.serving.streaming.cached_experts import count_slots
 from slotwise.serving.streaming.experts import StreamedExperts, stream_experts
 from slotwise.serving.streaming.matching import require_own_store
@@ -52,7 +58,8 @@ def load_model(
     connection:   `transport`, `timeout`, `rails` and `tls`, for all servers.
 
     A list of addresses, or text with commas between them, names shards and replicas in any order.
-    A streamed model whose attention we refuse stays on transformers' own cache, with a warning.
+    A model that we stream or expand stays on transformers' own cache, with a warning, if we
+    refuse its attention.
     """
     if unknown := connection.keys() - Connection.__optional_keys__:
         raise TypeError(f"load_model() got an unexpected keyword argument {min(unknown)!r}")
@@ -77,9 +84,7 @@ def _load(
     connection: Connection,
 ) -> PreTrainedModel:
     if experts is None and weights is None:
-        model = _local_model(name, revision, dtype, device)
-        attach(model.to(device))
-        return model
+        return _local_model(name, revision, dtype, device)
 
     with finding(name):
         folder = config_folder(name, revision)
@@ -119,7 +124,9 @@ def _local_model(
     if folder:
         if (shipped := _ours_to_expand(folder, device)) not in (None, PLAIN):
             with open_weights(None, name, folder) as source:
-                return Outline(name, folder, dtype, shipped).filled(source)
+                model = Outline(name, folder, dtype, shipped).filled(source)
+            _attach_if_possible(model.to(device), stacklevel=5)
+            return model
         config = load_config(folder)
         auto_class = auto_class_for(config)
     with finding(name), on_the_host():
@@ -134,6 +141,7 @@ def _local_model(
     # A streamed model is saved without its experts, and transformers would make up random ones.
     if missing := sorted(filter(is_expert_weight, report["missing_keys"])):
         raise ValueError(f"{name} has no {missing[0]}: name the store that holds its experts")
+    attach(model.to(device))
     return model
 
 
@@ -167,6 +175,10 @@ def _ours_to_expand(folder: Path, device: torch.device) -> Shipped | None:
         if method not in AUTO_QUANTIZATION_CONFIG_MAPPING and "bitsandbytes" not in str(refusal):
             raise
         return None
+    if method in ("awq", "gptq") and is_gptqmodel_available():
+        # With that library transformers keeps linear layers small, but stacks of experts are none.
+        modules = Outline(str(folder), folder, "auto", shipped).model.modules()
+        return shipped if any(map(holds_experts, modules)) else None
     if device.type != "cpu" and method in ("fp8", "mxfp4") and _has_hub_kernel(method):
         return None
     return shipped
@@ -191,11 +203,13 @@ def _has_hub_kernel(method: str) -> bool:
     return True
 
 
-def _attach_if_possible(model: Any) -> None:
+def _attach_if_possible(model: Any, stacklevel: int = 4) -> None:
     try:
         attach(model)
     except UnsupportedFeature as refusal:
-        warnings.warn(f"{refusal}. The model runs on transformers' own cache", stacklevel=4)
+        warnings.warn(
+            f"{refusal}. The model runs on transformers' own cache", stacklevel=stacklevel
+        )
 
 
 def _dtype(dtype: torch.dtype | str) -> torch.dtype | str:

@@ -20,6 +20,7 @@ from slotwise.serving.models.expert_layers import experts_modules
 from slotwise.serving.models.kv_scales import keep_kv_scales, kv_scales_in
 from slotwise.serving.streaming.expanding import expand_in_place
 from slotwise.serving.streaming.sources import load_config
+from slotwise.serving.streaming.stacking import stack_in_place
 from slotwise.serving.streaming.weights import Weights
 
 
@@ -39,7 +40,7 @@ def on_the_host() -> torch.device:
 class Outline:
     """`model` has the class, settings and shapes, and takes no memory.
 
-    Tensors in the form `shipped` are expanded. With None, transformers' quantiser gets them.
+    Tensors in the forms `shipped` are expanded. With None, transformers' quantiser gets them.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Outline:
             faults = []
             if self._shipped:
                 faults = expand_in_place(tensors, source.tensors, self._shipped, dtype)
+                stack_in_place(tensors, self.model)
             for path in hollow:
                 for key, weight in self.model.get_submodule(path).named_parameters(path):
                     tensors[key] = torch.zeros((), dtype=dtype).expand(weight.shape)
@@ -82,19 +84,25 @@ class Outline:
     def _loaded(self, tensors: dict[str, torch.Tensor], dtype: Any, faults: list[str]) -> Any:
         scales = kv_scales_in(tensors)
         self.model.config.dtype = dtype
-        model, report = type(self.model).from_pretrained(
-            None,
-            config=self.model.config,
-            generation_config=self.model.generation_config,
-            state_dict=tensors,
-            dtype=dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        misfit = f"the weights do not fit the config of {self._name}"
+        try:
+            model, report = type(self.model).from_pretrained(
+                None,
+                config=self.model.config,
+                generation_config=self.model.generation_config,
+                state_dict=tensors,
+                dtype=dtype,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        except RuntimeError as error:  # It cannot fuse experts if one of them was left out.
+            if faults:
+                raise ValueError(f"{misfit}: {faults[0]}") from error
+            raise
         # transformers would carry on with random values.
         if wrong := {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}:
             cause = faults[0] if faults else f"{min(wrong)} is missing or has another shape"
-            raise ValueError(f"the weights do not fit the config of {self._name}: {cause}")
+            raise ValueError(f"{misfit}: {cause}")
         keep_kv_scales(model, scales)
         model.name_or_path = model.config.name_or_path = self._name
         return model

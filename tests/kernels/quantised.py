@@ -6,6 +6,7 @@ import math
 import torch
 
 from slotwise.kernels.unpack import Matrices
+from slotwise.rdma.formats.schemes import WHOLE_ROW
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 # A name -> the scheme and its block. Most sizes in the tests are no multiple of the odd ones.
@@ -15,8 +16,10 @@ SCHEMES = {
     "fp8": ("fp8", (128, 128)),
     "fp8 in odd blocks": ("fp8", (12, 20)),
     "fp8 by channel": ("fp8", (1, 2049)),
+    "fp8 by whole row": ("fp8", (1, WHOLE_ROW)),
     "int4": ("int4", (1, 32)),
     "int4 with zeros": ("int4", (1, 24)),
+    "int4 by whole row with zeros": ("int4", (1, WHOLE_ROW)),
     "nvfp4": ("nvfp4", (1, 16)),
     "nvfp4 transposed": ("nvfp4", (1, 16)),
     "mxfp4": ("mxfp4", (1, 32)),
@@ -41,7 +44,7 @@ def random_matrices(name, count, rows, columns, dtype=torch.float32, bias=False,
         parts["global_scale"] = (0.5 + torch.rand(count, 1)) * size / 300
     else:
         parts["scale"] = (torch.randint(2, blocks) + 125 + round(math.log2(size))).byte()
-    if name == "int4 with zeros":
+    if "zeros" in name:
         parts["zero"] = torch.randint(16, blocks, dtype=torch.uint8)
     if "transposed" in name:  # as Aria has it, and upstream's store
         parts |= {key: part.mT.contiguous().mT for key, part in parts.items() if part.ndim == 3}

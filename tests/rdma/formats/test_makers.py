@@ -10,14 +10,32 @@ from slotwise.kernels.unpack import Matrices, expand
 from slotwise.rdma import pack
 from tests.rdma.formats.makers import BLOCK, GROUP, VECTORS
 from tests.rdma.samples import stored_records
-from tests.serving.shipped import FP8, compressed_tensors
+from tests.serving.shipped import (
+    AWQ,
+    COMPRESSED_NVFP4,
+    FP8,
+    GPTQ,
+    compressed_fp8,
+    compressed_tensors,
+    modelopt,
+)
 
 CONFIGS = {
     "fp8": FP8 | {"weight_block_size": BLOCK},
     "fp8 with E8M0 scales": FP8 | {"weight_block_size": BLOCK, "scale_fmt": "ue8m0"},
     "int4": compressed_tensors(group_size=GROUP),
     "int4 with zero points": compressed_tensors(group_size=GROUP, symmetric=False),
-    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "nvfp4": modelopt("NVFP4"),
+    "ModelOpt fp8 by tensor": modelopt("FP8"),
+    "ModelOpt fp8 by channel": modelopt("FP8_PER_CHANNEL_PER_TOKEN"),
+    "compressed fp8 by tensor": compressed_fp8("tensor"),
+    "compressed fp8 by channel": compressed_fp8("channel"),
+    "compressed fp8 by block": compressed_fp8("block", BLOCK),
+    "compressed nvfp4": COMPRESSED_NVFP4,
+    "fp4 in int8": FP8 | {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"},
+    "awq": AWQ | {"group_size": GROUP},
+    "gptq": GPTQ | {"group_size": GROUP},
+    "gptq with zero points": GPTQ | {"group_size": GROUP, "sym": False},
 }
 
 
@@ -38,4 +56,6 @@ def test_a_record_expands_to_its_makers_bits(tmp_path, form):
     parts = {key: fields.get(f"down_{key}") for key in ("scale", "zero", "global_scale")}
     scheme = manifest.scheme
     ours = expand(Matrices(fields["down"], scheme.name, block=scheme.block, **parts))
-    assert torch.equal(ours, theirs)
+    # We multiply by the reciprocal of a scale that compressed-tensors divides by.
+    rounding = 2**-22 if form == "compressed nvfp4" else 0
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=rounding)

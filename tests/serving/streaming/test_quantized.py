@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from slotwise.kernels.unpack import Matrices, expand
 from slotwise.rdma import ExpertServer, WeightServer, pack
@@ -17,7 +17,16 @@ from slotwise.rdma.formats.store import ExpertStore
 from slotwise.serving import UnsupportedFeature, load_model
 from slotwise.serving.streaming import loading
 from tests.rdma.samples import NVFP4_MANIFEST, drop_source_digests
-from tests.serving.shipped import FP8, compressed_tensors, edit_config, ship
+from tests.serving.shipped import (
+    AWQ,
+    GPTQ,
+    MIXED,
+    compressed_tensors,
+    edit_config,
+    in_groups,
+    modelopt,
+    ship,
+)
 from tests.serving.tiny import random_prompts, tiny_model
 
 IDS = torch.tensor(random_prompts(24))
@@ -32,6 +41,27 @@ FAMILIES = {
         "intermediate_size": 80,
         "intermediate_size_mlp": 32,
         "head_dim": 16,
+    },
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 48,
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 0,
+    },
+    "deepseek_v4": {
+        "n_routed_experts": 4,
+        "intermediate_size": 96,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "mlp_layer_types": ["moe", "moe"],
     },
 }
 TRANSPOSED = ("gpt_oss", "llama4_text")
@@ -48,15 +78,16 @@ class Pair(NamedTuple):
             torch.testing.assert_close(model(IDS).logits, stock(IDS).logits, atol=2e-4, rtol=0)
 
 
-def pair_of(parent, form, family="qwen3_moe"):
-    model = tiny_model(family, **SIZES | FAMILIES[family])
+def pair_of(parent, form, family="qwen3_moe", unstack=False, **sizes):
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    model = tiny_model(family, **SIZES | FAMILIES[family] | sizes)
     for name, bias in model.named_parameters():
         if name.endswith("proj_bias"):
             bias.data.normal_(std=0.3)
     model.save_pretrained(parent / "twin")
-    return Pair(
-        ship(parent / "twin", parent / "model", form, family in TRANSPOSED), parent / "twin"
-    )
+    folder = ship(parent / "twin", parent / "model", form, family in TRANSPOSED, unstack)
+    return Pair(folder, parent / "twin")
 
 
 def edit_tensors(folder, change):
@@ -65,30 +96,85 @@ def edit_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors")
 
 
+def assert_streams_and_loads_whole(pair, scheme):
+    folder = pair.folder.with_name("store")
+    store = pack(pair.folder, folder)
+    assert (store.format_version, store.scheme.name) == (2, scheme)
+    model = load_model(pair.folder, experts=folder, expert_cache="50%", dtype=torch.float32)
+    pair.assert_like(model)
+    assert model.streamed_experts.record_bytes <= 0.6 * 2 * 3 * store.inter * store.hidden
+    pair.assert_like(load_model(pair.folder, dtype=torch.float32))
+    return store
+
+
 @pytest.mark.parametrize(
     ("form", "family"),
     [
         ("fp8", "qwen3_moe"),
         ("fp8 in squares", "llama4_text"),
         ("fp8 in squares", "gpt_oss"),
+        ("fp8 with E8M0 scales", "deepseek_v4"),
+        ("fp8 with no blocks", "mixtral"),
+        ("fp8 compressed by channel", "qwen3_moe"),
+        ("fp8 compressed by tensor", "mixtral"),
+        ("fp8 compressed by block", "qwen3_moe"),
+        ("fp8 in blocks and channels", "qwen3_moe"),
+        ("fp8 from ModelOpt", "llama4_text"),
+        ("fp8 with its own file", "qwen3_moe"),
+        ("fp8 from ModelOpt by channel", "gpt_oss"),
         ("int4", "mixtral"),
         ("int4 with zero points", "qwen3_moe"),
+        ("int4 with no shape", "gemma4_text"),
+        ("int4 in groups of three sizes", "qwen3_moe"),
+        ("int4 from AWQ", "qwen3_moe"),
+        ("int4 from AWQ by row", "mixtral"),
+        ("int4 from GPTQ", "mixtral"),
+        ("int4 from GPTQ with zero points", "qwen3_moe"),
+        ("int4 from GPTQ 2 by row", "qwen3_moe"),
+        ("int4 from GPTQ with overrides", "mixtral"),
         ("nvfp4", "qwen3_moe"),
         ("nvfp4 with its own file", "llama4_text"),
+        ("nvfp4 in mixed precision", "qwen3_moe"),
+        ("nvfp4 compressed", "mixtral"),
+        ("nvfp4 compressed beside fp8", "qwen3_moe"),
         ("mxfp4", "gpt_oss"),
+        ("mxfp4 beside fp8", "deepseek_v4"),
     ],
 )
-def test_a_shipped_model_matches_its_twin_streamed_and_whole(tmp_path, monkeypatch, form, family):
-    monkeypatch.setattr(loading, "attach", lambda model: None)  # attention is not the subject
-    pair = pair_of(tmp_path, form, family)
-    store = pack(pair.folder, tmp_path / "store")
-    assert (store.format_version, store.scheme.name) == (2, form.split()[0])
-    model = load_model(
-        pair.folder, experts=tmp_path / "store", expert_cache="50%", dtype=torch.float32
-    )
-    pair.assert_like(model)
-    assert model.streamed_experts.record_bytes <= 0.6 * 2 * 3 * store.inter * store.hidden
-    pair.assert_like(load_model(pair.folder, dtype=torch.float32))
+def test_a_shipped_model_matches_its_twin_streamed_and_whole(tmp_path, form, family):
+    assert_streams_and_loads_whole(pair_of(tmp_path, form, family), form.split()[0])
+
+
+@pytest.mark.parametrize(
+    ("form", "family"), [("nvfp4", "gemma4_text"), ("fp8 compressed by channel", "llama4_text")]
+)
+def test_a_stack_may_be_saved_a_matrix_at_a_time(tmp_path, form, family):
+    assert_streams_and_loads_whole(pair_of(tmp_path, form, family, unstack=True), form.split()[0])
+
+
+def test_a_stack_may_be_named_as_a_linear_layer(tmp_path):
+    pair = pair_of(tmp_path, "int4 with no shape", "gemma4_text")
+
+    def rename(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            tensors[name.replace("_proj_", "_proj.weight_")] = tensors.pop(name)
+
+    edit_tensors(pair.folder, rename)
+    assert_streams_and_loads_whole(pair, "int4")
+
+
+def test_the_store_takes_the_scheme_of_most_layers(tmp_path):
+    pair = pair_of(tmp_path, "nvfp4 but for the first layer", num_hidden_layers=3)
+    assert assert_streams_and_loads_whole(pair, "nvfp4").moe_layer_to_model_layer == [1, 2]
+
+
+def test_a_store_holds_no_more_than_its_experts_need(tmp_path):
+    fields = pack(pair_of(tmp_path / "a", "int4 from GPTQ").folder, tmp_path / "store").fields
+    assert {name.partition("_")[2] for name in fields} == {"", "scale"}
+    pair = pair_of(tmp_path / "b", "int4")
+    groups = in_groups(compressed_tensors(group_size=8), compressed_tensors())
+    edit_config(pair.folder, quantization_config=groups)
+    assert pack(pair.folder, tmp_path / "store").scheme.block == (1, 32)
 
 
 @pytest.mark.parametrize(("form", "family"), [("int4", "qwen3_moe"), ("nvfp4", "llama4_text")])
@@ -109,14 +195,20 @@ def test_a_layer_on_the_ignore_list_stays_with_the_model(tmp_path, form, family)
     assert held == {"0"}
 
 
-def test_servers_give_a_client_all_but_the_config(tmp_path):
-    pair = pair_of(tmp_path, "nvfp4")
+@pytest.mark.parametrize(
+    ("form", "family"),
+    [("nvfp4", "qwen3_moe"), ("int4 from GPTQ", "qwen3_moe"), ("mxfp4 beside fp8", "deepseek_v4")],
+)
+def test_servers_give_a_client_all_but_the_config(tmp_path, form, family):
+    pair = pair_of(tmp_path, form, family)
     pack(pair.folder, tmp_path / "store")
     (bare := tmp_path / "client" / "model").mkdir(parents=True)
     (bare / "config.json").write_text((pair.folder / "config.json").read_text())
     with ExpertServer(tmp_path / "store") as experts, WeightServer(pair.folder) as weights:
         for address in (experts.address, None):
-            pair.assert_like(load_model(bare, experts=address, weights=weights.address))
+            pair.assert_like(
+                load_model(bare, experts=address, weights=weights.address, expert_cache="50%")
+            )
 
 
 def upstream_store(model, folder):
@@ -232,15 +324,27 @@ def packed(tmp_path_factory):
 @pytest.mark.parametrize(
     ("quantization", "name"),
     [
-        ({"quant_method": "awq", "bits": 4}, "'awq'"),
+        ({"quant_method": "hqq"}, "'hqq'"),
         ({"load_in_4bit": True}, "'bitsandbytes'"),
-        (FP8, "'fp8' with no weight_block_size"),
+        (AWQ | {"version": "gemv"}, "'awq' as gemv"),
+        (AWQ | {"backend": "llm-awq"}, "'awq' as llm-awq"),
+        (AWQ | {"bits": 3}, "'awq' in 3 bits"),
+        (GPTQ | {"desc_act": True}, "'gptq' with desc_act"),
+        (GPTQ | {"dynamic": {".*down": {"bits": 8}}}, "'gptq' in 8 bits"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "'gptq' as marlin"),
+        (GPTQ | {"group_size": 0}, "INT4 in groups of 0"),
         (compressed_tensors(num_bits=8), "pack-quantized int8 by group"),
-        (compressed_tensors(strategy="channel", group_size=None), "int4 by channel"),
         (compressed_tensors(actorder="group"), "actorder='group'"),
-        (compressed_tensors() | {"format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
+        (compressed_tensors("nvfp4-pack-quantized"), "nvfp4-pack-quantized int4"),
         (compressed_tensors() | {"transform_config": {"config_groups": {"R1": {}}}}, "transform"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "'modelopt' as NVFP4_AWQ"),
+        (compressed_tensors() | {"config_groups": {}}, "no quantised weights"),
+        (in_groups(compressed_tensors(), compressed_tensors(group_size=48)), "blocks of both"),
+        (modelopt("NVFP4_AWQ"), "'modelopt' as NVFP4_AWQ"),
+        (modelopt("MIXED_PRECISION"), "'modelopt' as MIXED_PRECISION"),
+        (
+            modelopt("MIXED_PRECISION", quantized_layers=MIXED | {"x": {"quant_algo": "W4A8_AWQ"}}),
+            "'modelopt' as W4A8_AWQ",
+        ),
     ],
 )
 def test_any_other_scheme_is_refused_by_name(packed, tmp_path, quantization, name):
@@ -253,8 +357,11 @@ def test_any_other_scheme_is_refused_by_name(packed, tmp_path, quantization, nam
 
 def test_codes_are_never_taken_for_weights(packed):
     """Not by transformers, which passes over a method that it does not know, nor by us."""
-    edit_config(packed, quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"})
-    with pytest.raises(UnsupportedFeature, match="'modelopt' as FP8"):
+    edit_config(packed, quantization_config=modelopt("INT4_AWQ"))
+    with pytest.raises(UnsupportedFeature, match="'modelopt' as INT4_AWQ"):
+        load_model(packed)
+    edit_config(packed, quantization_config=modelopt("FP8"))
+    with pytest.raises(ValueError, match=r"cannot expand .* fp8 weights have no 'packed'"):
         load_model(packed)
     edit_config(packed, quantization_config=None)
     with pytest.raises(ValueError, match=r"cannot expand .*_proj\.weight"):
@@ -267,6 +374,42 @@ def test_a_group_size_that_the_scales_belie_is_refused(packed, tmp_path):
         pack(packed, tmp_path / "store")
     with pytest.raises(ValueError, match=r"cannot expand .*'weight_scale' is BF16"):
         load_model(packed, experts=packed.parent / "store")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "change", "cause"),
+    [
+        ("g_idx", lambda order: order.flip(0), "desc_act"),
+        ("qzeros", lambda zeros: zeros + 1, "not those of symmetric GPTQ"),
+    ],
+)
+def test_gptq_tensors_that_belie_their_config_are_refused(tmp_path, suffix, change, cause):
+    pair = pair_of(tmp_path, "int4 from GPTQ")
+    name = f"model.layers.1.mlp.experts.2.up_proj.{suffix}"
+    edit_tensors(pair.folder, lambda tensors: tensors.update({name: change(tensors[name])}))
+    with pytest.raises(ValueError, match=rf"experts\.2\.up_proj.*{cause}"):
+        pack(pair.folder, tmp_path / "store")
+    with pytest.raises(ValueError, match=rf"experts\.2\.up_proj.*{cause}"):
+        load_model(pair.folder)
+
+
+def test_awq_scales_in_an_activation_are_not_dropped(tmp_path):
+    pair = pair_of(tmp_path, "int4 from AWQ")
+    scales = {"model.layers.0.mlp.act.scales": torch.rand(80)}
+    edit_tensors(pair.folder, lambda tensors: tensors.update(scales))
+    with pytest.raises(UnsupportedFeature, match="AWQ that scales an activation"):
+        load_model(pair.folder)
+
+
+def test_with_gptqmodel_only_a_model_with_no_experts_is_left_to_transformers(tmp_path, monkeypatch):
+    tiny_model(hidden_size=128).save_pretrained(tmp_path / "plain")
+    dense = Pair(ship(tmp_path / "plain", tmp_path / "dense", "int4 from AWQ"), tmp_path / "plain")
+    monkeypatch.setattr(loading, "is_gptqmodel_available", lambda: False)
+    dense.assert_like(load_model(dense.folder))
+    monkeypatch.setattr(loading, "is_gptqmodel_available", lambda: True)
+    assert loading._ours_to_expand(dense.folder, torch.device("cpu")) is None
+    moe = pair_of(tmp_path, "int4 from AWQ")
+    moe.assert_like(load_model(moe.folder))
 
 
 def test_experts_that_are_quantised_in_part_or_already_are_refused(tmp_path):
