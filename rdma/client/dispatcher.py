@@ -4,81 +4,28 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from operator import attrgetter
-from queue import Empty, SimpleQueue
 
-from slotwise.rdma.client.dialer import Dialer
+from slotwise.rdma.client import outliers
 from slotwise.rdma.client.outage_log import OutageLog
+from slotwise.rdma.client.replica import Replica
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, PeerError
 from slotwise.rdma.formats.shards import WHOLE, Shard
-from slotwise.rdma.transport.channel import Deadline
 from slotwise.rdma.transport.link import Link, Read
+from slotwise.rdma.transport.tcp_link import TcpLink
 from slotwise.rdma.transport.verbs.link import VerbsLink
 
 Queue = OrderedDict[Read, Transfer]  # one from which any member can be taken out
 
 _PREFETCH_SHARE = 8  # prefetches fill 1/8 of the window, so a demand read waits behind little
 _SILENT_SHARE = 4  # a silent server's reads move to a replica after 1/4 of the timeout
+_BUFFERED_BYTES = 128 << 10  # of replies that can wait in a socket for their caller
 _busyness = attrgetter("load", "turn")
+_preference = attrgetter("speed.ejected", "load", "turn")
 log = logging.getLogger("slotwise.rdma")
-
-
-class Bell:
-    """Wakes one thread. Unlike an Event, it cannot be interrupted half-way."""
-
-    def __init__(self) -> None:
-        self._rings: SimpleQueue[None] = SimpleQueue()
-
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
-
-    def wait(self, seconds: float | None = None) -> None:
-        try:
-            self._rings.get(timeout=seconds)
-        except Empty:
-            return
-
-
-class Replica:
-    """One server. `link` is None unless it can take reads."""
-
-    def __init__(self, dialer: Dialer) -> None:
-        self.dialer = dialer
-        self.link: Link | None = None
-        self.fault: PeerError | None = None  # the last, until a read lands again
-        self.in_flight: dict[Read, Transfer] = {}
-        self.outbox: list[Read] = []  # those of them that the link has not been given yet
-        self.load = 0  # their bytes
-        self.turn = 0.0  # when it last got a read, so that idle replicas take turns
-        self.busy_since = self.landed_at = 0.0
-        self.dialling = Deadline(0)
-        self.bell = Bell()
-        self.reported: set[str] = set()  # so that a damaged record is logged once
-
-    def has_room(self, share: int = 1) -> bool:
-        """Whether its link is up, with less than `1 / share` of the window in flight."""
-        if not (link := self.link):
-            return False
-        reads = len(self.in_flight)
-        return self.load * share < link.window_bytes and reads * share < link.window_reads
-
-    def is_silent(self, seconds: float) -> bool:
-        """Whether its link has had reads in flight for that long, and has received nothing."""
-        if not (self.link and self.in_flight):
-            return False
-        return max(self.link.heard_at, self.busy_since) < time.monotonic() - seconds
-
-    def take(self, read: Read, transfer: Transfer, now: float) -> None:
-        if not self.in_flight:
-            self.busy_since = now
-        self.in_flight[read] = transfer
-        self.outbox.append(read)
-        self.load += read.length
-        self.turn = now
 
 
 class _Lane:
@@ -105,6 +52,7 @@ class Dispatcher:
         self.replicas = replicas
         self.open: OrderedDict[Transfer, None] = OrderedDict()
         self.waiting = False  # whether reads wait for room, or for a server
+        self._polled_at = 0.0
         self._experts = experts
         self._peer = peer
         self._outage_timeout = outage_timeout
@@ -112,6 +60,8 @@ class Dispatcher:
         self._regroup()
 
     def start(self, transfers: list[Transfer]) -> None:
+        if len(transfers) == 1 and self._start_alone(transfers[0]):
+            return
         for transfer in transfers:
             self.open[transfer] = None
             self._enqueue(transfer, transfer._reads)
@@ -154,20 +104,27 @@ class Dispatcher:
                 self._post(replica)
 
     def poll(self) -> None:
-        """Take in what has landed over verbs. Over TCP, each server's own thread does."""
+        """Take in what has landed over verbs. Over TCP, have each `Keeper` do so."""
+        before, self._polled_at = self._polled_at, time.monotonic()
         for replica in self.replicas:
-            if replica.in_flight and isinstance(link := replica.link, VerbsLink):
+            if not replica.in_flight:
+                continue
+            if isinstance(link := replica.link, TcpLink):
+                link.watch()
+            elif link:
                 try:
                     reads = link.poll()
                 except Exception as fault:
                     self.drop(replica, as_peer_error(fault))
                 else:
                     if reads:
-                        self.land(replica, replica.dialer.inspect(reads))
+                        self.land(replica, replica.dialer.inspect(reads), after=before)
 
-    def land(self, replica: Replica, ended: dict[Read, str | None]) -> None:
-        """`ended` has what is wrong with each read, if anything."""
+    def land(self, replica: Replica, ended: dict[Read, str | None], after: float) -> None:
+        """`ended` has what is wrong with each read, if anything. They came `after` that time."""
         replica.landed_at, replica.fault = time.monotonic(), None
+        if len(self.replicas) > 1:
+            replica.speed.count(ended, after, replica.landed_at)
         for read, fault in ended.items():
             transfer = replica.in_flight.pop(read)
             replica.load -= read.length
@@ -181,7 +138,7 @@ class Dispatcher:
             self.dispatch()
 
     def attach(self, replica: Replica, link: Link) -> None:
-        replica.link = link
+        replica.link, replica.reconnecting = link, False
         if not any(replica in lane.replicas for lane in self._lanes):
             self._regroup()  # it is heard from for the first time
         self.dispatch()
@@ -189,11 +146,10 @@ class Dispatcher:
     def drop(self, replica: Replica, fault: PeerError) -> None:
         """Give up a link. Its thread closes it, and only then calls `take_back`."""
         if replica.link:
-            replica.link, replica.fault = None, fault
-            if self._has_spare(replica):
+            replica.fault = fault
+            if self._spares(replica):
                 log.warning("%s: %s; its reads move to the replicas", replica.dialer.name, fault)
-        replica.dialling.expire()
-        replica.bell.ring()
+        replica.disconnect()
 
     def take_back(self, replica: Replica) -> None:
         """Queue again what was in flight, none of which can write to memory any more."""
@@ -201,13 +157,12 @@ class Dispatcher:
         replica.in_flight, replica.outbox, replica.load = {}, [], 0
         if orphans:
             self._regroup()
-            self.dispatch()
+        self.dispatch()
 
     def recover(self) -> None:
         """After an exception in any call. A link may have missed a read, so all start afresh."""
         for replica in self.replicas:
-            replica.link = None
-            self.drop(replica, LinkLost("interrupted"))
+            replica.reconnect()
         self._regroup()
 
     def give_up(self, replica: Replica, before: float) -> None:
@@ -234,10 +189,23 @@ class Dispatcher:
             try:
                 if isinstance(link, VerbsLink):
                     link.check_peer()
-                if replica.is_silent(timeout / _SILENT_SHARE) and self._has_spare(replica):
+                if replica.is_silent(timeout / _SILENT_SHARE) and self._spares(replica):
                     raise LinkLost(f"nothing came for {timeout / _SILENT_SHARE:g} s")
             except LinkLost as fault:
                 self.drop(replica, fault)
+
+    def eject_outliers(self) -> None:
+        """Call once a tick. A read can leave a link only when that link is closed."""
+        for replica in self.replicas:
+            replica.speed.update()
+        for replica in self.replicas:
+            slow = replica.link and outliers.eject_if_slow(replica, self._spares(replica))
+            if slow and replica.in_flight and all(self._may_leave(replica)):
+                for read in replica.in_flight:
+                    read.moves += 1
+                replica.reconnect()
+        if self.waiting:
+            self.dispatch()
 
     def expire(self, timeout: float) -> None:
         """Fail each transfer that is `timeout` old, if its shard has sent nothing for as long.
@@ -281,10 +249,26 @@ class Dispatcher:
     def _causes(self, lane: _Lane) -> str:
         return "; ".join(self._blame(each, each.fault) for each in lane.replicas if each.fault)
 
+    def _start_alone(self, transfer: Transfer) -> bool:
+        """A demand miss is one read on an idle client, and need not pass through the queues."""
+        if self.open or len(transfer._reads) != 1:
+            return False
+        [read] = transfer._reads
+        replicas = self._lane_of[read.expert].replicas
+        replica = replicas[0] if len(replicas) == 1 else min(replicas, key=_preference)
+        if not replica.link:
+            return False
+        self.open[transfer] = None
+        replica.take(read, transfer, transfer._since)
+        self._post(replica)
+        return True
+
     def _assign(self, queue: Queue, lane: _Lane, share: int) -> None:
         """Each read goes to the least busy replica that has room for it."""
         ready = [replica for replica in lane.replicas if replica.link]
-        if not ready:
+        if len(ready) > 1:
+            ready = [replica for replica in ready if not replica.speed.ejected] or ready
+        elif not ready:
             for replica in self.replicas:
                 if not replica.link:
                     replica.bell.ring()
@@ -302,7 +286,7 @@ class Dispatcher:
         read.faults += ((replica.dialer.name, fault),)
         self._lane_of[read.expert].retries[read] = transfer
         self.waiting = True
-        if fault not in replica.reported and self._has_spare(replica):
+        if fault not in replica.reported and self._spares(replica):
             replica.reported.add(fault)
             log.warning("%s: %s; it is read from a replica", replica.dialer.name, fault)
 
@@ -312,25 +296,28 @@ class Dispatcher:
             if read not in lane.retries:  # its transfer has just failed
                 continue
             faults = dict(read.faults)
-            others = [
-                each for each in lane.replicas if each.link and each.dialer.name not in faults
-            ]
-            if not others:
+            others = [each for each in lane.replicas if each.dialer.name not in faults]
+            if not any(each.link or each.reconnecting for each in others):
                 tried = (each for each in lane.replicas if each.dialer.name in faults)
                 self.fail(transfer, "; ".join(self._blame(x, faults[x.dialer.name]) for x in tried))
             elif ready := [each for each in others if each.has_room()]:
-                min(ready, key=_busyness).take(read, lane.retries.pop(read), time.monotonic())
+                min(ready, key=_preference).take(read, lane.retries.pop(read), time.monotonic())
             else:
                 self.waiting = True
 
     def _post(self, replica: Replica) -> None:
-        if not isinstance(link := replica.link, VerbsLink):
-            replica.bell.ring()
+        if not (link := replica.link):
             return
         reads, replica.outbox = replica.outbox, []
         try:
             link.post(reads)
+            # Only a comparison of replicas needs to know when each reply comes.
+            urgent = self.waiting or replica.load > _BUFFERED_BYTES or len(self.replicas) > 1
+            if urgent and isinstance(link, TcpLink):
+                link.watch()
         except Exception as fault:
+            if isinstance(link, TcpLink) and not isinstance(fault, PeerError):
+                raise  # a signal handler's exception belongs to the caller
             self.drop(replica, as_peer_error(fault))
 
     def _regroup(self) -> None:
@@ -362,9 +349,21 @@ class Dispatcher:
             return lane.retries
         return lane.prefetch if transfer._prefetch else lane.demand
 
-    def _has_spare(self, replica: Replica) -> bool:
+    def _spares(self, replica: Replica) -> list[Replica]:
         lanes = (lane for lane in self._lanes if replica in lane.replicas)
-        return any(each.link and each is not replica for lane in lanes for each in lane.replicas)
+        return [each for lane in lanes for each in lane.replicas if each.link and each != replica]
+
+    def _may_leave(self, replica: Replica) -> Iterator[bool]:
+        """For each read in flight, whether another replica can take it.
+
+        A read starts afresh when it moves, so one that is slow everywhere must stay somewhere.
+        """
+        for read in replica.in_flight:
+            others, faults = self._lane_of[read.expert].replicas, dict(read.faults)
+            yield read.moves < len(others) and any(
+                each.link and not each.speed.ejected and each.dialer.name not in faults
+                for each in others
+            )
 
     def _blame(self, replica: Replica, fault: object) -> str:
         return f"{replica.dialer.name}: {fault}" if len(self.replicas) > 1 else str(fault)

@@ -5,10 +5,13 @@ import threading
 import time
 from contextlib import suppress
 
-from slotwise.rdma.client.dispatcher import Dispatcher, Replica, as_peer_error
+from slotwise.rdma.client.dispatcher import Dispatcher, as_peer_error
+from slotwise.rdma.client.replica import Replica
+from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, PeerError
 from slotwise.rdma.transport.channel import Deadline
 from slotwise.rdma.transport.link import Link
+from slotwise.rdma.transport.tcp_link import TcpLink
 from slotwise.rdma.transport.verbs.link import VerbsLink
 
 # Seconds between attempts to reach a server: at first, at most, and at most while reads wait.
@@ -19,7 +22,7 @@ log = logging.getLogger("slotwise.rdma")
 
 
 class Keeper(threading.Thread):
-    """Dials, closes links, brings rails back, and over TCP moves the bytes."""
+    """Dials, closes links, brings rails back, and over TCP receives what no caller does."""
 
     def __init__(
         self, replica: Replica, dispatcher: Dispatcher, closing: threading.Event, timeout: float
@@ -39,7 +42,7 @@ class Keeper(threading.Thread):
                 link = self._link or self._attach(self._dial())
                 if isinstance(link, VerbsLink):
                     better = self._tend_rails(link)
-                else:
+                elif isinstance(link, TcpLink):
                     self._carry(link)
             except Exception as fault:
                 self._report(as_peer_error(fault))
@@ -47,7 +50,49 @@ class Keeper(threading.Thread):
             if better:
                 self._attach(better)
             else:
-                self._rest(worked=self._replica.landed_at > began)
+                self._rest(worked=self._replica.landed_at > began or self._replica.reconnecting)
+
+    def receive(self, transfer: Transfer | None = None) -> None:
+        """On any thread, take in TCP replies until none of `transfer`, or none at all, is due.
+
+        It returns at once if another thread is receiving. After any exception but a `PeerError`
+        the stream may be out of step, so the link stays claimed, and must be dropped.
+        """
+        replica, dispatcher = self._replica, self._dispatcher
+        with dispatcher.lock:
+            link = replica.link
+            if not (isinstance(link, TcpLink) and link.claim(by_caller=bool(transfer))):
+                return
+            if not self._is_due(link, transfer):
+                return
+        while True:
+            try:
+                # Checksums are taken outside the lock, while the bytes are in the CPU's cache.
+                ended = replica.dialer.inspect(link.poll())
+            except PeerError as fault:
+                with dispatcher.lock:
+                    if replica.link is link:
+                        dispatcher.drop(replica, fault)
+                return
+            with dispatcher.lock:
+                try:
+                    if ended and replica.link is link:
+                        dispatcher.land(replica, ended, after=link.heard_at)
+                except BaseException:
+                    dispatcher.recover()  # before another thread sees what Ctrl-C left half done
+                    raise
+                if not self._is_due(link, transfer):
+                    return
+
+    def _is_due(self, link: TcpLink, transfer: Transfer | None) -> bool:
+        """If no reply is, the link is released."""
+        if self._replica.link is not link:
+            return False
+        in_flight = self._replica.in_flight
+        if transfer in in_flight.values() if transfer else in_flight:
+            return True
+        link.release()
+        return False
 
     def _dial(self) -> Link:
         with self._dispatcher.lock:
@@ -68,7 +113,7 @@ class Keeper(threading.Thread):
             if refuses and len(dispatcher.replicas) > 1 and str(fault) != str(replica.fault):
                 log.warning("%s is left out: %s", replica.dialer.name, fault)
             dispatcher.drop(replica, fault)
-            replica.fault = fault
+            replica.fault, replica.reconnecting = fault, False
 
     def _detach(self, began: float) -> None:
         """Stop all writes to memory, and only then give up the reads that were in flight."""
@@ -92,29 +137,10 @@ class Keeper(threading.Thread):
                 return
             self._replica.bell.wait(left)
 
-    def _carry(self, link: Link) -> None:
-        awaited = 0
+    def _carry(self, link: TcpLink) -> None:
         while self._replica.link is link:
-            if self._replica.outbox:
-                awaited += self._send(link)
-            if awaited:
-                awaited -= self._receive(link)
-            else:
-                self._replica.bell.wait()
-
-    def _send(self, link: Link) -> int:
-        with self._dispatcher.lock:
-            reads, self._replica.outbox = self._replica.outbox, []
-        link.post(reads)
-        return len(reads)
-
-    def _receive(self, link: Link) -> int:
-        # Checksums are taken outside the lock, while the bytes are in the processor's cache.
-        if ended := self._replica.dialer.inspect(link.poll()):
-            with self._dispatcher.lock:
-                if self._replica.link is link:
-                    self._dispatcher.land(self._replica, ended)
-        return len(ended)
+            link.sleep()
+            self.receive()
 
     def _tend_rails(self, link: VerbsLink) -> Link | None:
         """While `link` works without some rail, look for one with more. None once it is dropped."""

@@ -1,6 +1,7 @@
 """Keeps a client's reads moving, on the caller's thread where it can, and keeps their deadline."""
 
 import math
+import os
 import select
 import threading
 import time
@@ -8,8 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from slotwise.rdma.client.dialer import Dialer
-from slotwise.rdma.client.dispatcher import Bell, Dispatcher, Replica
+from slotwise.rdma.client.dispatcher import Dispatcher
 from slotwise.rdma.client.keeper import Keeper
+from slotwise.rdma.client.replica import Bell, Replica
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, PeerError
 from slotwise.rdma.transport.channel import TICK
@@ -24,9 +26,9 @@ _CLOSED = "the client is closed"
 
 
 class ReadLoop:
-    """Over verbs, a caller posts its own reads and polls for them: a hand-over to another thread
-    would cost more than a record takes. The loop's thread does so only for reads that nobody
-    attends to. It calls `release` once the last link is closed.
+    """A caller posts its own reads, and polls for them or receives them while it waits: a hand-over
+    to another thread would cost more than a small record takes. Our threads do so only for reads
+    that nobody attends to. The loop's thread calls `release` once the last link is closed.
 
     A transfer fails when `timeout` seconds have passed since it was submitted and also since a
     read of its shard last landed, so a long queue on a working link never times out. With a longer
@@ -49,9 +51,11 @@ class ReadLoop:
         self._release = release
         self._timeout = timeout
         self._peer = peer
+        self._process = os.getpid()
         self._bell = Bell()
         self._period = math.inf  # how long the loop's thread means to sleep
         self._submitted = False  # since its last check
+        self._receiving: set[int] = set()  # the callers' threads that are in `_receive`
         self._closing = threading.Event()
         self._keepers = [
             Keeper(replica, self._dispatcher, self._closing, timeout) for replica in self._replicas
@@ -63,12 +67,13 @@ class ReadLoop:
     def check_running(self) -> None:
         if self._closing.is_set():
             raise PeerError(f"{self._peer}: {_CLOSED}")
-        if not self._thread.is_alive():
+        if os.getpid() != self._process:
             raise PeerError(f"{self._peer}: a client cannot be used after a fork")
 
     def submit(self, transfers: list[Transfer], claim: Callable[[], None] | None = None) -> None:
         """`claim` runs under the lock just before the transfers start, and may refuse them."""
-        self.check_running()  # in a forked child, the lock may be held for ever
+        if os.getpid() != self._process:  # in a forked child, the lock may be held for ever
+            self.check_running()
         with self.lock:
             if self._closing.is_set():
                 self.check_running()
@@ -77,15 +82,18 @@ class ReadLoop:
             self._for_caller(self._start, transfers)
 
     def poll(self) -> None:
-        if self._polled and self._thread.is_alive():
+        if os.getpid() == self._process:
             self._for_caller(self._dispatcher.poll)
 
     def wait(self, transfer: Transfer) -> None:
-        if not self._thread.is_alive() and not transfer._done:
+        if os.getpid() != self._process:
             self.check_running()
         if self._polled:
             self._poll_for(transfer)
-        else:
+            return
+        self._receive(transfer)
+        if not transfer._done:
+            self.poll()
             with transfer._ended:
                 pass
 
@@ -103,8 +111,9 @@ class ReadLoop:
             return
         self._closing.set()
         self._bell.ring()
-        # A finalizer may run on any thread.
-        if threading.current_thread() not in (self._thread, *self._keepers):
+        # A finalizer may run on any thread, and a signal handler on one that holds a link.
+        ours = threading.current_thread() in (self._thread, *self._keepers)
+        if not (ours or threading.get_ident() in self._receiving):
             self._thread.join()
 
     def _for_caller(self, change: Callable[..., T], *arguments: object) -> T:
@@ -113,9 +122,13 @@ class ReadLoop:
             try:
                 return change(*arguments)
             except BaseException:
-                self._dispatcher.recover()
-                self._bell.ring()
+                self._recover()
                 raise
+
+    def _recover(self) -> None:
+        with self.lock:
+            self._dispatcher.recover()
+            self._bell.ring()
 
     def _start(self, transfers: list[Transfer]) -> None:
         self._dispatcher.start(transfers)
@@ -123,6 +136,21 @@ class ReadLoop:
         if self._period > (_LONGEST_NAP if self._polled and self._dispatcher.waiting else TICK):
             self._period = 0.0
             self._bell.ring()
+
+    def _receive(self, transfer: Transfer) -> None:
+        """Take in the transfer's replies from each TCP link that no other thread is reading."""
+        if (thread := threading.get_ident()) in self._receiving:
+            raise RuntimeError("a signal handler cannot wait for reads of a client that is waiting")
+        try:
+            self._receiving.add(thread)
+            for replica, keeper in zip(self._replicas, self._keepers, strict=True):
+                if transfer in replica.in_flight.values():
+                    keeper.receive(transfer)
+            self._receiving.remove(thread)
+        except BaseException:
+            self._receiving.discard(thread)
+            self._recover()
+            raise
 
     def _poll_for(self, transfer: Transfer) -> None:
         """The shortest nap outlasts a record on a fast link, so none is taken while one is due."""
@@ -149,6 +177,7 @@ class ReadLoop:
                 if time.monotonic() >= checked + TICK:
                     checked, busy, self._submitted = time.monotonic(), self._submitted, False
                     self._dispatcher.check_links(self._timeout)
+                    self._dispatcher.eject_outliers()
                     self._dispatcher.expire(self._timeout)
                 self._period = period = self._next_period(busy or self._submitted, checked)
             self._bell.wait(None if period == math.inf else period)

@@ -18,6 +18,7 @@ TICK = 0.05  # seconds between looks at the deadline while a peer is silent
 _DEAD_PEER_SECONDS = 60
 _DIAL_SECONDS = 1.0  # a try; the kernel too would send its SYN again by then
 _TLS_PIECE = 1 << 18
+LOOPBACK_UNSENT_BYTES = 16 << 10
 
 
 class Deadline:
@@ -44,7 +45,7 @@ class Channel:
     def __init__(self, sock: socket.socket, deadline: Deadline) -> None:
         self._socket = sock
         self._deadline: Deadline | None = deadline
-        self._plain = not isinstance(sock, ssl.SSLSocket)
+        self.plain = not isinstance(sock, ssl.SSLSocket)
         self._receive_flags = 0
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # A host that lost power sends no FIN, and would keep its place on a server for ever.
@@ -84,7 +85,7 @@ class Channel:
     def start_streaming(self) -> None:
         """Lift the deadline, and make `receive` return after `TICK` seconds of silence."""
         self._deadline = None
-        if not self._plain:
+        if not self.plain:
             self._socket.settimeout(TICK)
             return
         # The kernel then fills a whole record in one call, so the GIL is taken once for it.
@@ -98,6 +99,7 @@ class Channel:
         try:
             count = self._socket.recv_into(into, 0, self._receive_flags)
         except OSError as fault:
+            self._pass_on_foreign(fault)
             # The kernel's own ETIMEDOUT is a TimeoutError too, but carries an errno.
             if isinstance(fault, BlockingIOError) or (
                 isinstance(fault, TimeoutError) and fault.errno is None
@@ -124,15 +126,16 @@ class Channel:
                     self._socket.settimeout(self._deadline.left())
                 self._socket.sendall(part)
         except OSError as fault:
+            self._pass_on_foreign(fault)
             raise _lost(fault) from None
 
     def send_file(self, head: bytes, descriptor: int, offset: int, length: int) -> None:
         """Send `head` and a span of a file, straight from the page cache unless TLS is on."""
         end = offset + length
         try:
-            self._socket.sendall(head, socket.MSG_MORE if self._plain else 0)
+            self._socket.sendall(head, socket.MSG_MORE if self.plain else 0)
             while offset < end:
-                if self._plain:
+                if self.plain:
                     sent = os.sendfile(self._socket.fileno(), descriptor, offset, end - offset)
                 else:
                     piece = os.pread(descriptor, min(end - offset, _TLS_PIECE), offset)
@@ -143,6 +146,9 @@ class Channel:
                 offset += sent
         except OSError as fault:
             raise _lost(fault) from None
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def hung_up(self) -> bool:
         poller = select.poll()
@@ -157,6 +163,11 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _pass_on_foreign(self, fault: OSError) -> None:
+        """A blocking socket's errors have an errno. A signal handler's TimeoutError has none."""
+        if fault.errno is None and self.plain and self._socket.gettimeout() is None:
+            raise fault
 
 
 def check_tls(tls: ssl.SSLContext | None, *, server: bool) -> None:
@@ -177,10 +188,14 @@ def check_tls(tls: ssl.SSLContext | None, *, server: bool) -> None:
 
 
 def unpace_loopback(sock: socket.socket) -> None:
-    """Loopback has no congestion, and where BBR is the default its pacing only slows it."""
+    """Loopback has no congestion, and where BBR is the default its pacing only slows it.
+
+    Bytes that queue unsent there are sent later on the receiver's core, which is the busier one.
+    """
     if ipaddress.ip_address(sock.getsockname()[0]).is_loopback:
         with suppress(OSError):  # some sandboxes have no such option
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, LOOPBACK_UNSENT_BYTES)
 
 
 def _connect(address: Address, deadline: Deadline) -> socket.socket:

@@ -7,12 +7,13 @@ import msgspec
 
 from slotwise.rdma.transport.memory import Memory
 
+Block = tuple[int, int, int]  # its start and end in a region, and its CRC-32
+
 
 class Read(msgspec.Struct, eq=False):
     """Copy `length` bytes from `source` in the server's `region` to `target` in `memory`.
 
-    `expert` decides which shard has it. `blocks` are its parts that have checksums: each
-    one's start and end in `region`, and its CRC-32.
+    `expert` decides which shard has it. `blocks` are its parts that have checksums.
     """
 
     region: int
@@ -21,9 +22,10 @@ class Read(msgspec.Struct, eq=False):
     memory: Memory
     target: int
     expert: int = 0
-    blocks: Sequence[tuple[int, int, int]] = ()
+    blocks: Sequence[Block] = ()
     refused: bool = False
     faults: tuple[tuple[str, str], ...] = ()  # each server that has failed it, and how
+    moves: int = 0  # how often it has been taken from a slow server
 
 
 class Link(Protocol):

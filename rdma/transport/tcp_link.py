@@ -1,5 +1,7 @@
 """The TCP transport: pipelined requests, with replies received straight into place."""
 
+import select
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,8 +11,19 @@ from slotwise.rdma.formats import wire
 from slotwise.rdma.transport.channel import Channel
 from slotwise.rdma.transport.link import Read
 
+# When `sleep` returns. A socket that carries only requests is always writable.
+_NEVER = select.EPOLLONESHOT
+_ON_REPLY = select.EPOLLONESHOT | select.EPOLLIN
+_AT_ONCE = select.EPOLLONESHOT | select.EPOLLOUT
+
 
 class TcpLink:
+    """Only the thread that has claimed the link may `poll`.
+
+    The link's own thread is in `sleep` otherwise. After `watch`, a reply wakes it, unless a caller
+    claims the link first. All calls but `poll`, `sleep` and `close` need a lock in common.
+    """
+
     window_bytes = 32 << 20
     # All requests in flight fit the smallest socket buffer, so `post` cannot block.
     window_reads = 128
@@ -18,30 +31,80 @@ class TcpLink:
     def __init__(self, channel: Channel, encode_request: Callable[[Read], bytes]) -> None:
         channel.start_streaming()
         self.heard_at = 0.0
+        self.received = 0  # bytes of the oldest read
         self._channel = channel
         self._encode_request = encode_request
         self._awaited: deque[Read] = deque()
+        self._unsent: deque[bytes] = deque()
         self._status = memoryview(bytearray(1))
-        self._unfilled: memoryview | None = None  # of the oldest read, once its status is in
+        self._accepted = False  # whether the oldest read's status is in
+        self._claimed = self._watched = False
+        self._receiving = threading.Lock()
+        self._descriptor = channel.fileno()
+        self._epoll = select.epoll()
+        self._epoll.register(self._descriptor, _NEVER)
 
     def post(self, reads: list[Read]) -> None:
         self._awaited.extend(reads)
-        self._channel.send(b"".join(map(self._encode_request, reads)))
+        requests = b"".join(map(self._encode_request, reads))
+        if self._channel.plain:
+            self._channel.send(requests)
+        else:  # two threads cannot share a TLS connection
+            self._unsent.append(requests)
+            if not self._claimed:
+                self.wake()
+
+    def watch(self) -> None:
+        if not (self._claimed or self._watched):
+            self._watched = True
+            self._epoll.modify(self._descriptor, _ON_REPLY)
+
+    def claim(self, by_caller: bool) -> bool:
+        """Whether this thread may now `poll`. TLS is left to the link's own thread."""
+        if self._claimed or (by_caller and not self._channel.plain):
+            return False
+        self._claimed = True
+        if self._watched:
+            self._watched = False
+            self._epoll.modify(self._descriptor, _NEVER)
+        return True
+
+    def release(self) -> None:
+        self._claimed = False
+        if self._awaited:
+            self.watch()
+
+    def sleep(self) -> None:
+        self._epoll.poll(None, 1)
+
+    def wake(self) -> None:
+        self._watched = True
+        self._epoll.modify(self._descriptor, _AT_ONCE)
 
     def poll(self) -> list[Read]:
-        read = self._awaited[0]
-        if self._unfilled is None:
-            if not self._channel.receive(self._status):
+        with self._receiving:
+            while self._unsent:
+                self._channel.send(self._unsent.popleft())
+            read = self._awaited[0]
+            if not self._accepted:
+                if not self._channel.receive(self._status):
+                    return []
+                if self._status == wire.REFUSED:
+                    read.refused = True
+                    return [self._awaited.popleft()]
+                if self._status != wire.OK:
+                    raise PeerError(f"a reply begins with the unknown status {self._status[0]}")
+                self._accepted = True
+            unfilled = read.memory.bytes[read.target + self.received : read.target + read.length]
+            if count := self._channel.receive(unfilled):
+                self.heard_at = time.monotonic()
+                self.received += count
+            if self.received < read.length:
                 return []
-            if self._status == wire.REFUSED:
-                read.refused = True
-                return [self._awaited.popleft()]
-            if self._status != wire.OK:
-                raise PeerError(f"a reply begins with the unknown status {self._status[0]}")
-            self._unfilled = read.memory.bytes[read.target : read.target + read.length]
-        if count := self._channel.receive(self._unfilled):
-            self._unfilled, self.heard_at = self._unfilled[count:] or None, time.monotonic()
-        return [] if self._unfilled else [self._awaited.popleft()]
+            self._accepted, self.received = False, 0
+            return [self._awaited.popleft()]
 
     def close(self) -> None:
-        self._channel.close()
+        with self._receiving:
+            self._epoll.close()
+            self._channel.close()

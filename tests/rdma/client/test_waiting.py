@@ -1,0 +1,114 @@
+"""Over TCP, a caller that waits receives its own replies."""
+
+import signal
+import sys
+import threading
+import traceback
+from contextlib import contextmanager
+
+import pytest
+
+from slotwise.rdma import PeerError
+from tests.interrupts import interrupt, spread
+from tests.rdma.client.test_guards import reading, upstream
+from tests.rdma.raw_peers import eventually
+from tests.rdma.samples import nvfp4_record
+
+
+def test_a_lone_read_is_not_handed_to_another_thread(tcp, store, records, monkeypatch):
+    client, threads = tcp.experts(tcp.expert_server(store)), []
+    damage = client._damage
+    monkeypatch.setattr(
+        client, "_damage", lambda read: threads.append(threading.get_ident()) or damage(read)
+    )
+    region = client.register(bytearray(client.record_stride))
+    for key in list(records) * 25:
+        client.read([key], into=region).wait()
+    # A tick that falls between `read` and `wait` does hand one over.
+    assert threads.count(threading.get_ident()) > 100
+
+
+@pytest.mark.parametrize("count", [2, 200], ids=["buffered", "past the window"])
+@pytest.mark.parametrize("waited", [0, 1])
+def test_reads_that_nobody_waits_for_land(tcp, store, records, count, waited):
+    client, keys = tcp.experts(tcp.expert_server(store)), (list(records) * 25)[:count]
+    memory = bytearray(count * client.record_stride)
+    for transfer in client.read(keys, into=client.register(memory), each=True)[:waited]:
+        transfer.wait()
+    eventually(lambda: memory == b"".join(records[key] for key in keys))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_while_sending_or_receiving_keeps_other_reads_right():
+    """This server offers no checksums, so nothing else would catch a stream that is out of step."""
+    keys = [(0, 0), (0, 1), (1, 2)]
+    with reading(upstream(), slots=3) as (client, region):
+        started = []
+
+        def work():
+            started.extend(client.read(keys, into=region, each=True))
+            started[1].wait()
+
+        within = ("slotwise.rdma.client", "slotwise.rdma.transport")
+        for at in spread(interrupt(work, None, within), visits=1):
+            region.drain()
+            region.buffer[:] = bytes(len(region.buffer))
+            client.fetch(0, 0)  # the link is up again
+            started.clear()
+            reached = interrupt(work, at, within)
+            for slot, transfer in enumerate(started):
+                transfer.wait()
+                assert region.record(slot) == nvfp4_record(*keys[slot]), reached[-1]
+
+
+@contextmanager
+def signalled_in_mid_record(handler):
+    """A client, and a read whose waiter runs `handler` with half of the record in."""
+    main, handled, whole = threading.get_ident(), threading.Event(), b"\0" + nvfp4_record(0, 1)
+    memory = bytearray(len(whole) - 1)
+
+    def is_waiting():
+        stack = traceback.extract_stack(sys._current_frames()[main])
+        return any(frame.name == "wait" for frame in stack)
+
+    def reply(sock, key):
+        sock.sendall(whole[:9000])
+        if key == (0, 1) and not handled.is_set():
+            eventually(lambda: memory[:8999] == whole[1:9000] and is_waiting())
+            signal.pthread_kill(main, signal.SIGUSR1)
+            handled.wait(20)
+        sock.sendall(whole[9000:])
+
+    def handle(*_):
+        try:
+            handler(client)
+        finally:
+            handled.set()
+
+    before = signal.signal(signal.SIGUSR1, handle)
+    try:
+        with reading(upstream(reply)) as (client, _):
+            yield client, client.register(memory)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_signal_handlers_timeout_reaches_the_caller_and_loses_no_byte():
+    def alarm(client):
+        raise TimeoutError("the caller's own")
+
+    with signalled_in_mid_record(alarm) as (client, region):
+        transfer = client.read([(0, 1)], into=region)
+        with pytest.raises(TimeoutError, match="the caller's own"):
+            transfer.wait()
+        transfer.wait()
+        assert region.record(0) == nvfp4_record(0, 1)
+
+
+@pytest.mark.timeout(60)
+def test_a_signal_handler_may_close_the_client():
+    with (
+        signalled_in_mid_record(lambda client: client.close()) as (client, region),
+        pytest.raises(PeerError, match="the client is closed"),
+    ):
+        client.read([(0, 1)], into=region).wait()
