@@ -8,11 +8,11 @@ import sys
 import tempfile
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from bench.compare import OURS, compare
 from bench.rehearsal import rehearsing
-from slotwise.rdma.formats.checkpoint import HUB_FILES, Checkpoint
+from slotwise.rdma.formats.checkpoint import Checkpoint
+from slotwise.rdma.formats.hub import model_folder
 from slotwise.rdma.formats.store import ExpertStore
 from tests.rdma.samples import floats_model
 
@@ -34,11 +34,7 @@ print(size("VmHWM:") - imported)
 @pytest.mark.hub
 @pytest.mark.parametrize("quantize", ["", "fp8", "int4"])
 def test_peak_memory(report, tmp_path, quantize):
-    model = (
-        floats_model(tmp_path)
-        if rehearsing()
-        else snapshot_download(GRANITE, allow_patterns=HUB_FILES)
-    )
+    model = floats_model(tmp_path) if rehearsing() else model_folder(GRANITE)
     tensors = Checkpoint(model).tensors
 
     def side():
