@@ -1,15 +1,17 @@
 """One server, as the dispatcher sees it."""
 
 import time
+from collections.abc import Iterable
 from queue import Empty, SimpleQueue
 
 from slotwise.rdma.client.dialer import Dialer
-from slotwise.rdma.client.outliers import Speed
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.transport.channel import Deadline
+from slotwise.rdma.transport.channel import TICK, Deadline
 from slotwise.rdma.transport.link import Link, Read
 from slotwise.rdma.transport.tcp_link import TcpLink
+
+_LEAST_BYTES = 64 << 10
 
 
 class Bell:
@@ -27,6 +29,46 @@ class Bell:
             self._rings.get(timeout=seconds)
         except Empty:
             return
+
+
+def nominal_bytes(read: Read) -> int:
+    """Short reads all take about as long, since their time is mostly latency."""
+    return max(read.length, _LEAST_BYTES)
+
+
+class Speed:
+    """How long one replica's reads take.
+
+    Of the time for which a read keeps us waiting, at most `TICK` a tick is held against the
+    replica: if a tick is late, this process has stalled.
+    """
+
+    def __init__(self) -> None:
+        self.byte_time = 0.0  # the seconds that a byte last took, or 0 if that is not known
+        self.began = 0.0  # when the oldest read in flight became the oldest
+        self.waited = 0.0  # for that read
+        self.last_tick = 0, 0.0  # the bytes that landed in it, and the least time that they took
+        self.lag = 0.0  # the seconds that landed reads have lost, beyond the allowed slowdown
+        self.ejected = False
+        self.returns_at = self.ejection = 0.0
+        self._bytes, self._least, self._most = 0, 0.0, 0.0
+
+    def count(self, reads: Iterable[Read], after: float, before: float) -> None:
+        """These landed between the two times. Over verbs, it may be long until anyone looks."""
+        self._bytes += sum(map(nominal_bytes, reads))
+        self._least += max(after - self.began, 0)
+        self._most += before - self.began
+        self.began = before
+
+    def update(self) -> None:
+        """Call once a tick."""
+        if self._bytes:
+            self.byte_time = self._most / self._bytes
+        self.last_tick = self._bytes, min(self._least, self.waited + TICK)
+        self._bytes, self._least, self._most = 0, 0.0, 0.0
+        now = time.monotonic()
+        self.waited = min(self.waited + TICK, now - self.began)
+        self.ejected &= now < self.returns_at
 
 
 class Replica:

@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 
+from slotwise.rdma import ExpertClient, ExpertServer
 from slotwise.rdma.client import outliers
-from tests.rdma import samples
+from slotwise.rdma.transport.verbs import pyverbs_api
+from tests.rdma import fake_verbs, samples
 from tests.rdma.proxy import Throttle
 from tests.rdma.raw_peers import eventually
 
@@ -138,3 +140,21 @@ def test_a_slow_server_keeps_the_shard_that_no_other_has(tcp, large_store, large
     client = tcp.experts([whole, tcp.expert_server(large_store, shard="1/2")])
     assert client.fetch(0, 0) == large_records[0, 0]
     assert whole.connections == 1
+
+
+@pytest.mark.timeout(60)
+def test_reads_leave_a_stalled_replica_over_verbs(store, records, monkeypatch):
+    """The timeout is too long for silence alone to move them."""
+    fabric = fake_verbs.Fabric({"only": fake_verbs.Adapter()})
+    monkeypatch.setattr(pyverbs_api, "load", lambda: fabric)
+    with (
+        ExpertServer(store) as one,
+        ExpertServer(store) as other,
+        ExpertClient([one.address, other.address], "verbs", timeout=600) as client,
+    ):
+        [rail] = client._loop._replicas[0].link.rails
+        stalled = fabric.pairs[rail.pair.params.qpn]
+        stalled.post_send = stalled.held.append
+        stalled.deliver = lambda: None
+        fetch_each(client, records)
+        assert stalled.held
