@@ -58,6 +58,9 @@ class Services(ExitStack):
         """Of all the records, in order."""
         return zlib.crc32(self._records(kib).read_bytes())
 
+    def path(self, kib):
+        return str(self._records(kib))
+
     def weights(self, count):
         """A server with the same bytes as `count` tensors and as one, and their checksum."""
         size = TENSOR_BYTES
@@ -94,7 +97,7 @@ class Services(ExitStack):
         return samples.make_store(self._folder / str(kib), **sizes)
 
 
-REQUESTS = ("experts", "checksum", "weights", "send_bare", "start_perftest", "memory")
+REQUESTS = ("experts", "checksum", "path", "weights", "send_bare", "start_perftest", "memory")
 
 
 class FarEnd:

@@ -48,6 +48,12 @@ def with_client(client, region, rounds):
         transfer.wait()
 
 
+def one_at_a_time(client, region, rounds):
+    """As the expert cache reads when it misses."""
+    for keys, slots in [([key], [slot]) for slot, key in enumerate(KEYS)] * rounds:
+        client.read(keys, into=region, slots=slots).wait()
+
+
 def with_bare_tcp(far, region, rounds):
     far.tell("send_bare", region.stride >> 10, rounds)
     for _ in range(rounds):
