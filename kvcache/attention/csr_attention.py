@@ -48,6 +48,7 @@ class CsrAttention:
         """Build and self-test what such a batch needs, which a capture cannot."""
         if self._choice:
             self._choice.select(batch, layer)
+        _start_cublas(batch.qo_indptr.device)
 
     def prepare(self, batch: Batch, layer: Layer) -> None:
         """Plan now. Otherwise the batch's first layer of each kind does."""
@@ -74,6 +75,7 @@ class CsrAttention:
         if backend := self._backend(batch, layer, pools):
             out = backend.run(batch, q, pools, scales, out, lse)
         else:
+            _start_cublas(q.device)
             pools = token_major(pools, layer.layout)
             result = torch_attention(batch, layer.spec, q, pools, scales, layer.causal, lse)
             out = result if out is None else out.copy_(result)
@@ -93,3 +95,10 @@ class CsrAttention:
             self._reasons_given.add(reason)
         self._ran.add(selected.name)
         return selected.backend
+
+
+def _start_cublas(device: torch.device) -> None:
+    """A capture cannot, and torch attention may need cuBLAS in one though it did not before."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.current_blas_handle()

@@ -51,6 +51,7 @@ _TORCH_CUDA = {
     "Event": streams.Event,
     "Stream": streams.Stream,
     "_sleep": _does_nothing,
+    "current_blas_handle": lambda: streams.start_blas(streams.current.device),
     "current_device": lambda: streams.current.device,
     "current_stream": streams.current_stream,
     "default_stream": streams.default_stream,

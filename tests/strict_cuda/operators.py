@@ -14,7 +14,7 @@ from . import copies, syncs
 from .graphs import one_call_at_a_time
 from .memory import access, device_index, is_pinned, memory_of, tensors_in, unchecked
 from .report import report
-from .streams import current_stream, index_of
+from .streams import current_stream, index_of, start_blas
 from .work import Call, check_devices, enqueue, start
 
 _PROPERTIES = {
@@ -28,6 +28,7 @@ _NO_WORK = {
     "t_", "transpose_", "unsqueeze_", "untyped_storage",
 }  # fmt: skip
 _IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__")
+_USES_BLAS = {"__matmul__", "addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm"}
 _TAKES_ONLY_A_SHAPE = re.compile(r"new_\w+|\w+_like")
 
 
@@ -95,6 +96,8 @@ def _run_on_device(
     name: str, call: Call, index: int, reads: list[Tensor], writes: list[Tensor]
 ) -> Any:
     stream, waits = current_stream(index), syncs.reads_back(name, call.args, call.kwargs)
+    if name in _USES_BLAS:
+        start_blas(index)
     if name == "histc":  # only CUDA's takes integers
         call = call._replace(function=_histc)
     scalars = syncs.ScalarReads()

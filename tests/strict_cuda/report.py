@@ -19,6 +19,7 @@ class Report:
         self.spoilt_captures: list[str] = []  # the reason for each
         # As in torch 2.11, a spoilt capture leaves the allocator in its pool.
         self.allocating_pools: list[tuple[int, int]] = []
+        self.blas_handles: set[int] = set()  # the devices on which cuBLAS has started
         self.graphs: list[Counter[str]] = []  # what each finished capture holds
         self._counters: list[Counter[str]] = []
 

@@ -68,6 +68,12 @@ def refuse_in_capture(what: str, stream: "Stream | None" = None) -> None:
             raise capture.spoil(what)
 
 
+def start_blas(index: int) -> None:
+    if index not in report.blas_handles:
+        refuse_in_capture("cublasCreate")
+        report.blas_handles.add(index)
+
+
 class Stream:
     device: torch.device
     cuda_stream: int

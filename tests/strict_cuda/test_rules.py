@@ -132,6 +132,7 @@ def test_other_work_is_captured(strict_cuda, x, work):
         "pinned": lambda x: torch.ones(2).pin_memory(),
         "not captured": lambda x: torch.ones(2, device="cuda:1"),
         "other work": lambda x: torch.cuda.current_stream().wait_stream(torch.cuda.Stream()),
+        "cublasCreate": lambda x: x.float() @ x.float(),
         "synchronize": lambda x: in_another_thread(torch.cuda.synchronize),
     }
 )

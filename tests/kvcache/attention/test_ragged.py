@@ -226,6 +226,15 @@ def test_torch_attention_in_a_gpus_graph_takes_each_query_by_itself(device, monk
     assert engine.attention.backends == ["torch"]
 
 
+@pytest.mark.cuda
+@every_kind
+def test_one_eager_step_readies_torch_attention_for_a_capture(device, monkeypatch, kind):
+    monkeypatch.setattr(csr_attention, "runs_flashinfer", lambda device: False)
+    steps = Steps(Engine(device, MIXED[0][0], kernels="triton", **kind), 75, 70)
+    monkeypatch.setattr(steps.engine.attention, "reserve", lambda rows: steps())
+    steps.replay_and_check(MIXED[:1])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
