@@ -62,10 +62,10 @@ def _is_strict(item):
 def _runs_here(item):
     if item.config.getoption("strict_cuda"):
         return _is_strict(item)
-    if "flashinfer" in item.fixturenames:
-        return EMULATED or HAS_GPU
     if item.get_closest_marker("emulator"):
         return EMULATED
+    if "flashinfer" in item.fixturenames:
+        return EMULATED or HAS_GPU
     return not EMULATED or item.get_closest_marker("compiled") is not None
 
 
