@@ -1,13 +1,48 @@
 """The stateless kernels as `torch.library` operators, so that `torch.compile` can trace them."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
 import torch
 
-from slotwise.kernels.csr import DenseRows, empty_csr
+from slotwise.kernels.csr import Csr, DenseRows, empty_csr
 from slotwise.kernels.launch import choose
 from slotwise.kernels.sets import KERNEL_SETS
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-@torch.library.custom_op("slotwise::build_csr", mutates_args=())
+
+def _operator(
+    fake: Callable[..., Any], mutates_args: tuple[str, ...] = ()
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Only a trace calls the operator, since torch's dispatch takes longer than a launch."""
+
+    def register(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        name = f"slotwise::{function.__name__}"
+        operator = torch.library.custom_op(name, function, mutates_args=mutates_args)
+        operator.register_fake(fake)
+
+        @wraps(function)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            return (operator if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+        return call
+
+    return register
+
+
+def _fake_csr(page_table: torch.Tensor, *_: Any) -> Csr:
+    return empty_csr(page_table.shape[0], page_table.numel(), page_table.device)
+
+
+def _fake_slot_mapping(qo_indptr: torch.Tensor, *rest: Any) -> torch.Tensor:
+    *_, num_tokens, _ = rest
+    return qo_indptr.new_empty(num_tokens, dtype=torch.int64)
+
+
+@_operator(_fake_csr)
 def build_csr(
     page_table: torch.Tensor, lengths: torch.Tensor, page_size: int, kernels: str
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -23,14 +58,7 @@ def build_csr(
     return csr
 
 
-@build_csr.register_fake
-def _(
-    page_table: torch.Tensor, lengths: torch.Tensor, page_size: int, kernels: str
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    return empty_csr(page_table.shape[0], page_table.numel(), page_table.device)
-
-
-@torch.library.custom_op("slotwise::locate", mutates_args=())
+@_operator(_fake_slot_mapping)
 def locate(
     qo_indptr: torch.Tensor,
     indptr: torch.Tensor,
@@ -46,20 +74,7 @@ def locate(
     return KERNEL_SETS[choose(kernels, indices.device)].locate(*arrays, page_size, num_tokens)
 
 
-@locate.register_fake
-def _(
-    qo_indptr: torch.Tensor,
-    indptr: torch.Tensor,
-    indices: torch.Tensor,
-    last_page_len: torch.Tensor,
-    page_size: int,
-    num_tokens: int,
-    kernels: str,
-) -> torch.Tensor:
-    return indices.new_empty(num_tokens, dtype=torch.int64)
-
-
-@torch.library.custom_op("slotwise::append", mutates_args=("k_pages", "v_pages"))
+@_operator(lambda *_: None, mutates_args=("k_pages", "v_pages"))
 def append(
     k: torch.Tensor,
     v: torch.Tensor | None,

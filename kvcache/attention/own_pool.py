@@ -25,6 +25,7 @@ from slotwise.kvcache.metadata import FlashInferKvMetadata, notes_on
 from slotwise.kvcache.transfer import capturing, read_back, upload
 
 
+@torch.no_grad()
 def append_kv(
     k: torch.Tensor,
     v: torch.Tensor,
