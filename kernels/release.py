@@ -112,26 +112,33 @@ def out_of_reach(table: SlotTable, slots: torch.Tensor) -> torch.Tensor:
     return table.page_table[slots[row], old[row] + nth]
 
 
-@triton.jit(do_not_specialize=["table_width", "leads", "slot", "length"])
+@triton.jit(
+    do_not_specialize=["table_width", "leads", "length"], do_not_specialize_on_alignment=["slots"]
+)
 def _truncate(
     positions, first_pages, page_table, ref_counts, free_stack, free_count, table_width, leads,
-    slot, length,
+    slots, length,
     PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     _shorten(
-        slot, length,
+        tl.load(slots + tl.program_id(0)), length,
         positions, first_pages, page_table, ref_counts, free_stack, free_count, table_width, leads,
         PAGE_SIZE, BLOCK,
     )  # fmt: skip
 
 
-def truncate(table: SlotTable, slot: int, length: int) -> None:
-    """Keep the slot's first `length` tokens, which it has. Zero releases all its pages."""
-    arguments = *_shorten_arguments(table), slot, length
-    launch(_truncate, (1,), *arguments, PAGE_SIZE=table.page_size, BLOCK=_BLOCK)
+def truncate(table: SlotTable, slots: torch.Tensor, length: int) -> None:
+    """Keep each slot's first `length` tokens, which it has. Zero releases all its pages."""
+    arguments = *_shorten_arguments(table), slots, length
+    launch(_truncate, (slots.shape[0],), *arguments, PAGE_SIZE=table.page_size, BLOCK=_BLOCK)
 
 
-def truncate_torch(table: SlotTable, slot: int, length: int) -> None:
+def truncate_torch(table: SlotTable, slots: torch.Tensor, length: int) -> None:
+    for slot in slots.tolist():
+        _shorten_torch(table, slot, length)
+
+
+def _shorten_torch(table: SlotTable, slot: int, length: int) -> None:
     kept, held = (ceil_div(n, table.page_size) for n in (length, int(table.positions[slot])))
     drop_pages_torch(table, table.page_table[slot, max(kept, int(table.first_pages[slot])) : held])
     if table.leads:
@@ -173,7 +180,7 @@ def rollback_torch(table: SlotTable, arrays: StepArrays, accepted: torch.Tensor)
     counts = arrays.qo_indptr.diff()
     lengths = arrays.starts + accepted.clamp(min=0).minimum(counts)
     for slot, length in zip(arrays.slots[arrays.active], lengths[arrays.active], strict=True):
-        truncate_torch(table, int(slot), int(length))
+        _shorten_torch(table, int(slot), int(length))
 
 
 @triton.jit(do_not_specialize=["table_width", "leads"])
@@ -215,4 +222,4 @@ def retire_torch(table: SlotTable, arrays: StepArrays, sampled: torch.Tensor) ->
     for slot in slots[stopped | (table.positions[slots] >= table.stop_lengths[slots])].tolist():
         table.finished[slot] = 1
         if not table.keeps_pages[slot]:
-            truncate_torch(table, slot, 0)
+            _shorten_torch(table, slot, 0)

@@ -35,6 +35,8 @@ class PageAllocator:
         self.kernels = kernels
         self._state = PageState(tables, step_pages, kernels, copy_if_shared)
         self.stepper = Stepper(self._state, kernels)
+        # A view of this names one slot to a kernel, with no upload.
+        self._every_slot = torch.arange(self.max_slots, dtype=torch.int32, device=self.device)
 
     @property
     def state(self) -> PageState:
@@ -98,15 +100,16 @@ class PageAllocator:
             self._fill(state, slot, pages, length)
             state.bounds.catch_up()
 
-    def release(self, request_id: int) -> None:
+    def release(self, request_ids: Iterable[int]) -> None:
         state = self.state
-        slot = state.ids.slot_of(request_id)
+        leaving = {state.ids.slot_of(request_id): request_id for request_id in request_ids}
         with state:
-            self._unpin(state, slot, 0)
             self.stepper.note_other_requests()
-            state.ids.remove(request_id)
-            state.rows.remove(slot)
-            self._shrink(state, slot, 0)
+            for slot, request_id in leaving.items():
+                self._unpin(state, slot, 0)
+                state.ids.remove(request_id)
+            state.rows.remove(list(leaving))
+            self._shrink(state, list(leaving), 0)
 
     def truncate(self, request_id: int, length: int) -> KvSlot:
         state, (slot, position) = self.state, self.running_slot(request_id)
@@ -126,7 +129,7 @@ class PageAllocator:
                     raise group.out_of_pages(1, "a cut inside a shared page")
         with state:
             self._unpin(state, slot, length)
-            self._shrink(state, slot, length)
+            self._shrink(state, [slot], length)
             if cuts_shared_page:
                 state.unshare(slot, last)
                 state.bounds.take_page()
@@ -212,8 +215,10 @@ class PageAllocator:
         for queue in state.eviction_queues:
             queue.unpin(slot, range(length // self.page_size))
 
-    def _shrink(self, state: PageState, slot: int, length: int) -> None:
+    def _shrink(self, state: PageState, slots: list[int], length: int) -> None:
         state.epoch += 1
+        on_device = upload(slots, self.device) if slots[1:] else self._every_slot[slots[0], None]
         for table in reversed(state.tables):
-            self.kernels.truncate(table, slot, length)
-        state.bounds.shrink(slot, length)
+            self.kernels.truncate(table, on_device, length)
+        for slot in slots:
+            state.bounds.shrink(slot, length)

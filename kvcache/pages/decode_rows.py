@@ -37,11 +37,16 @@ class DecodeRows:
             self.slots.copy_(transfer.upload(self.slots_cpu, self.slots.device))
             self._device_lags = False
 
-    def remove(self, slot: int) -> None:
-        """Turn the slot's row into padding. The other rows keep their places."""
-        for row in np.flatnonzero(self.slots_cpu == slot):
-            self.slots_cpu = np.where(self.slots_cpu == slot, -1, self.slots_cpu)
-            self.slots[row].fill_(-1)
+    def remove(self, slots: list[int]) -> None:
+        """Turn these slots' rows into padding. The other rows keep their places."""
+        stays = np.ones(self._max_rows, bool)
+        stays[slots] = False
+        before, self.slots_cpu = self.slots_cpu, np.where(stays[self.slots_cpu], self.slots_cpu, -1)
+        rows = np.flatnonzero(before != self.slots_cpu)
+        if len(rows) == 1:
+            self.slots[rows[0]].fill_(-1)
+        elif len(rows):
+            self.update_device(force=True)
 
     @contextlib.contextmanager
     def idle(self) -> Iterator[None]:

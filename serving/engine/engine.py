@@ -263,10 +263,10 @@ class Engine:
         self._scheduler.add(request)
 
     def _cancel(self, requests: list[Request]) -> None:
-        for request in requests:
-            if not request.done:
-                request.finish_reason = "cancelled"
-                self._scheduler.remove(request)
+        unfinished = [request for request in requests if not request.done]
+        for request in unfinished:
+            request.finish_reason = "cancelled"
+        self._scheduler.remove(unfinished)
 
     def _step(self) -> list[Request]:
         return self._invalidator.step() if self.busy else []

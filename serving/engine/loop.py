@@ -151,8 +151,7 @@ class StepLoop:
     def _settle(self, advanced: list[Request]) -> list[Request]:
         for request in advanced:
             request.finish_if_due()
-            if request.done:
-                self._scheduler.remove(request)
-            elif request.cached == self._rope_switch:
+            if not request.done and request.cached == self._rope_switch:
                 self._scheduler.preempt(request)
+        self._scheduler.remove([request for request in advanced if request.done])
         return advanced

@@ -46,24 +46,29 @@ class Scheduler:
         self.requests[request] = False
         self._waiting[request] = None
 
-    def remove(self, request: Request) -> None:
-        """What it generated is indexed, for a chat's next turn."""
-        if self._has_pages_to_add(request):
-            self._answered[request] = self._running.pop(request)
-        else:
-            if request in self._running:
-                self.preempt(request)
-            del self._waiting[request]
-        del self.requests[request]
+    def remove(self, requests: list[Request]) -> None:
+        """What they generated is indexed, for a chat's next turn."""
+        if not requests:
+            return
+        released = []
+        for request in requests:
+            if self._has_pages_to_add(request):
+                self._answered[request] = self._running.pop(request)
+            elif request in self._running:
+                del self._running[request]
+                released.append(request)
+            else:
+                del self._waiting[request]
+            del self.requests[request]
+        self._release(released)
         self._pool_is_full = False
         # The device would go on with a cancelled request.
-        if request.finish_reason == "cancelled" or not self._running:
+        if any(each.finish_reason == "cancelled" for each in requests) or not self._running:
             self._index_answers()
 
     def preempt(self, request: Request) -> None:
         del self._running[request]
-        self._cache.release(request.id)
-        request.cached = 0
+        self._release([request])
         self._waiting[request] = None
         self._waiting.move_to_end(request, last=False)
         self._pool_is_full = False
@@ -142,9 +147,13 @@ class Scheduler:
         self._release_answered()
 
     def _release_answered(self) -> None:
-        while self._answered:
-            request = self._answered.popitem()[0]
-            self._cache.release(request.id)
+        answered, self._answered = self._answered, {}
+        self._release(list(reversed(answered)))
+
+    def _release(self, requests: list[Request]) -> None:
+        if requests:
+            self._cache.release(*(request.id for request in requests))
+        for request in requests:
             request.cached = 0
 
     def _admit(self) -> None:

@@ -19,9 +19,20 @@ def test_truncate_frees_only_what_nobody_else_holds(run, device, guards, length)
     model = with_shared_prefix([1400, 9], page_size=2, shared_pages=3)
     table = model.table(device, guards)
     for slot, kept in (0, length), (1, 0):
-        run.truncate(table, slot, kept)
+        run.truncate(table, table.positions.new_tensor([slot]), kept)
         model.truncate(slot, kept)
         model.assert_matches(table)
+
+
+def test_slots_that_share_pages_are_emptied_together(run, device, guards):
+    model = with_shared_prefix([700, 9, 6, 600], page_size=2, shared_pages=3)
+    table = model.table(device, guards)
+    for slots in [3, 0], [1, 2]:
+        run.truncate(table, table.positions.new_tensor(slots), 0)
+        for slot in slots:
+            model.truncate(slot, 0)
+        model.assert_matches(table)
+    assert int(table.free_count) == model.num_pages
 
 
 def test_rollback_keeps_accepted_drafts_and_nothing_older_is_lost(run, device, guards):
@@ -70,7 +81,7 @@ def test_a_page_out_of_reach_is_given_up_once_and_freed_by_its_last_holder(run, 
         model.expire(slots)
         model.assert_matches(table)
     for slot in range(3):
-        run.truncate(table, slot, 0)
+        run.truncate(table, table.positions.new_tensor([slot]), 0)
         model.truncate(slot, 0)
         model.assert_matches(table)
 

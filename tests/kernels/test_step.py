@@ -43,7 +43,7 @@ def test_padding_after_a_fuller_step_lists_no_stale_page(run, device, guards):
     model = Model([3, 2, 0, 6], page_size=4, spare_pages=4)
     table = model.table(device, guards)
     arrays = take_step(run, model, table, guards, [0, 1, 2, 3], [1] * 4)
-    run.truncate(table, 2, 0)
+    run.truncate(table, table.positions.new_tensor([2]), 0)
     arrays.slots[3] = -1
     roomier = torch.cat([arrays.indices] * 2)
     run.step(table, arrays._replace(indices=roomier), table.free_count, 1)

@@ -106,10 +106,11 @@ class Modelled:
         self.cache.acquire(request)
         self.tokens[request] = prompt[: self.prefixes.reuse(request, prompt)] if prompt else []
 
-    def release(self, request):
-        self.cache.release(request)
-        del self.tokens[request]
-        self.finished.discard(request)
+    def release(self, *requests):
+        self.cache.release(*requests)
+        for request in requests:
+            del self.tokens[request]
+            self.finished.discard(request)
 
     def refusal(self, counts):
         before = [len(self.tokens[request]) for request in counts]

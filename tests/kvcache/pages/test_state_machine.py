@@ -49,7 +49,8 @@ class Operations(RuleBasedStateMachine):
     @any_live
     @rule(data=st.data())
     def release(self, data):
-        self.model.release(data.draw(st.sampled_from(list(self.model.tokens))))
+        requests = st.sampled_from(list(self.model.tokens))
+        self.model.release(*data.draw(st.lists(requests, min_size=1, max_size=3, unique=True)))
 
     @any_running
     @rule(data=st.data())

@@ -1,5 +1,7 @@
 """Requests wait for no capture, the device for no host, and rows that decode for no long prompt."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -110,3 +112,12 @@ def test_rows_decode_in_their_graph_between_the_chunks_of_a_long_prompt(model, e
     assert (events.count("replay"), len(short.output)) == (2 + 2, 1 + 3 + 4)
     outputs = [list(engine.stream(request)) for request in (short, long)]
     assert outputs == [alone(model, PROMPTS[0], 9), alone(model, PROMPTS[2], 2)]
+
+
+@pytest.mark.parametrize("share_prefixes", [False, True])
+def test_requests_that_end_together_are_released_together(model, share_prefixes):
+    engine = engine_for(model, max_batch=3, page_size=4, share_prefixes=share_prefixes)
+    with mock.patch.object(engine.cache, "release", wraps=engine.cache.release) as release:
+        assert engine.generate(PROMPTS, 6) == [alone(model, prompt, 6) for prompt in PROMPTS]
+    assert [sorted(call.args) for call in release.call_args_list] == [[0, 1, 2]]
+    assert_nothing_leaked(engine)
