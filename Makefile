@@ -44,7 +44,7 @@ test: .venv/installed
 # The verbs tests that load torch, restart a process or wait on the fabric; Linux 6.1; a small install.
 test-servers: .venv/installed
 	tests/run-verbs -q tests/rdma/client/test_weights.py tests/rdma/client/test_damage.py \
-		tests/rdma/transport/test_fabric.py tests/test_soft_roce.py \
+		tests/rdma/transport/test_fabric.py tests/rdma/server/test_rescans.py tests/test_soft_roce.py \
 		tests/rdma/client/test_experts.py::test_a_server_paused_and_killed_in_mid_read
 	tests/run-verbs --stock -q tests/rdma/transport/test_verbs.py -k "kernel or write or upstream"
 	tests/small-install
