@@ -143,14 +143,18 @@ class ReadLoop:
             raise RuntimeError("a signal handler cannot wait for reads of a client that is waiting")
         try:
             self._receiving.add(thread)
-            for replica, keeper in zip(self._replicas, self._keepers, strict=True):
-                if transfer in replica.in_flight.values():
-                    keeper.receive(transfer)
+            self._receive_from_each(transfer)
             self._receiving.remove(thread)
         except BaseException:
             self._receiving.discard(thread)
             self._recover()
             raise
+
+    def _receive_from_each(self, transfer: Transfer) -> None:
+        """From Python 3.12, Ctrl-C in a loop can skip a `try` that it is inline in."""
+        for replica, keeper in zip(self._replicas, self._keepers, strict=True):
+            if transfer in replica.in_flight.values():
+                keeper.receive(transfer)
 
     def _poll_for(self, transfer: Transfer) -> None:
         """The shortest nap outlasts a record on a fast link, so none is taken while one is due."""

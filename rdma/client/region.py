@@ -41,7 +41,7 @@ class Region:
     def drain(self) -> None:
         """Cancel the unsent reads into this region and wait for the rest, so no slot is busy."""
         with self._lock:
-            running = {transfer for transfer in self._last.values() if transfer._running()}
+            running = set(self._busy().values())
         for transfer in running:
             transfer._abandon()
         for transfer in running:
@@ -51,7 +51,7 @@ class Region:
     def close(self) -> None:
         """Deregister the memory. Closing the client does this too."""
         with self._lock:
-            if busy := [slot for slot, transfer in self._last.items() if transfer._running()]:
+            if busy := self._busy():
                 raise ValueError(f"a read into slot {min(busy)} has not ended")
             self._closed = True
         self._memory.close()
@@ -61,6 +61,10 @@ class Region:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _busy(self) -> dict[int, Transfer]:
+        """From Python 3.12, Ctrl-C in a loop can skip the exit of a `with` that it is inline in."""
+        return {slot: transfer for slot, transfer in self._last.items() if transfer._running()}
 
     def _claim(self, slots: Sequence[int], transfers: Iterable[Transfer]) -> None:
         wanted, last = dict(zip(slots, transfers, strict=False)), self._last

@@ -82,9 +82,9 @@ class TcpLink:
         self._epoll.modify(self._descriptor, _AT_ONCE)
 
     def poll(self) -> list[Read]:
+        while self._unsent:
+            self._channel.send(self._unsent.popleft())
         with self._receiving:
-            while self._unsent:
-                self._channel.send(self._unsent.popleft())
             read = self._awaited[0]
             if not self._accepted:
                 if not self._channel.receive(self._status):
