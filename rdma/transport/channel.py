@@ -213,10 +213,17 @@ def _secure(
         on_failure.enter_context(sock)
         while True:
             sock.settimeout(min(deadline.left(), TICK))
-            with suppress(TimeoutError):
+            try:
                 sock.do_handshake()
-                on_failure.pop_all()
-                return sock
+            except TimeoutError:
+                continue
+            except ssl.SSLCertVerificationError:
+                raise
+            except OSError as fault:
+                doubt = "does the server use TLS, and admit this host?"
+                raise LinkLost(f"cannot connect ({fault.strerror or fault}): {doubt}") from None
+            on_failure.pop_all()
+            return sock
 
 
 def _lost(fault: OSError) -> LinkLost:
