@@ -17,9 +17,9 @@ def test_operators_pass_opcheck(table, device, kernels):
     new = [torch.randn(3, 2, 8, device=device) for _ in "kv"]
     pools = [torch.zeros(4, 4, 2, 8, device=device) for _ in "kv"]
     for operator, arguments in [
-        (ops.build_csr, (*table, 4, kernels)),
-        (ops.locate, (qo_indptr, *csr, 4, 3, kernels)),
-        (ops.append, (*new, places, *pools, 1.0, 1.0, kernels)),
+        (torch.ops.slotwise.build_csr, (*table, 4, kernels)),
+        (torch.ops.slotwise.locate, (qo_indptr, *csr, 4, 3, kernels)),
+        (torch.ops.slotwise.append, (*new, places, *pools, 1.0, 1.0, kernels)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
