@@ -113,6 +113,7 @@ def generate(
     from slotwise.serving.cli.jobs import Job, Jobs
     from slotwise.serving.cli.output import print_answers
     from slotwise.serving.cli.unpaged import UnpagedEngine
+    from slotwise.serving.drop_in.attachment import is_attached
     from slotwise.serving.engine.arguments import checked_repetition_penalty, checked_sampling
     from slotwise.serving.engine.engine import Engine
     from slotwise.serving.engine.sizing import is_auto
@@ -167,7 +168,8 @@ def generate(
                 kv_dtype=torch.float8_e4m3fn if fp8_kv else None,
             )
         except UnsupportedFeature as refusal:
-            if not (experts or weights):
+            # `load_model` has warned of a model that it left on transformers' own cache.
+            if is_attached(loaded) and not (experts or weights):
                 raise
             engine = UnpagedEngine(loaded, refusal)
         sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}

@@ -1,4 +1,4 @@
-"""Stands in for the engine in `slotwise generate`, for a streamed model that the engine refuses."""
+"""Stands in for the engine in `slotwise generate`, for a model that only transformers can run."""
 
 import warnings
 from collections import deque
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from slotwise.kernels.penalty import Penalties
+from slotwise.serving.drop_in.attachment import is_attached
 from slotwise.serving.engine import arguments
 from slotwise.serving.engine.generation_config import generation_defaults
 from slotwise.serving.engine.request import Request, give_tokens
@@ -23,7 +24,7 @@ class UnpagedEngine:
 
     def __init__(self, model: Any, refusal: UnsupportedFeature) -> None:
         # `load_model` has given the cause already, unless `attach` takes what the engine does not.
-        cause = f"{refusal}. " if "_slotwise" in vars(model) else ""
+        cause = f"{refusal}. " if is_attached(model) else ""
         warnings.warn(f"{cause}Prompts run one at a time, with no pages or drafts", stacklevel=2)
         self.stats = Stats()
         self.device: torch.device = model.device

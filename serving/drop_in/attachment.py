@@ -58,8 +58,12 @@ def attach(
 
 def attach_unprobed(model: PreTrainedModel) -> None:
     """For `attn_implementation="slotwise"`, which a model checks before it has any weights."""
-    if model.can_generate() and "_slotwise" not in vars(model):
+    if model.can_generate() and not is_attached(model):
         _install(model, Pools(model, PoolSettings(None, None, _PAGE_SIZE, "auto")))
+
+
+def is_attached(model: PreTrainedModel) -> bool:
+    return "_slotwise" in vars(model)
 
 
 def detach(model: torch.nn.Module) -> None:

@@ -14,7 +14,7 @@ from slotwise.serving import load_model
 from tests.certificates import mutual_tls, self_signed
 from tests.mock_hub import mock_hub
 from tests.serving.cli.words import save_tokenizer
-from tests.serving.shipped import edit_config
+from tests.serving.shipped import edit_config, ship
 from tests.serving.tiny import VOCABULARY, alone
 from tests.serving.tiny_moe import save_moe
 
@@ -81,6 +81,13 @@ def test_a_model_that_is_not_streamed_is_still_refused(slotwise, moe):
     run = slotwise("generate", "w9", "--model", moe.folder.with_name("refused"))
     assert (run.status, run.out) == (1, "")
     assert "ALiBi" in run.err
+
+
+def test_an_expanded_model_answers_with_no_store(slotwise, moe, tmp_path):
+    twin = shutil.copytree(moe.folder, tmp_path / "twin")
+    edit_config(folder := ship(twin, tmp_path / "model", "fp8"), alibi=True)
+    with pytest.warns(UserWarning, match="ALiBi|one at a time"):
+        assert answer(slotwise, "--model", folder) == answer(slotwise, "--model", twin)
 
 
 @pytest.mark.parametrize(
