@@ -152,7 +152,8 @@ def read_manifest(channel: Channel, limit: int, doubt: str, request: bytes = b""
             channel.send(request)
         body = wire.read_frame(channel.read, limit, "manifest")
     except LinkLost as fault:
-        raise LinkLost(f"no manifest came ({fault}): {doubt}") from None
+        tls = " Does it want TLS?" if channel.plain else ""
+        raise LinkLost(f"no manifest came ({fault}): {doubt}{tls}") from None
     if (reason := decode_refusal(body)) is None:
         return body
     with suppress(LinkLost):

@@ -59,11 +59,14 @@ def store_status(holding: Holding) -> Status:
 
 
 def encode_status(status: Status) -> bytes:
-    return _encode(_Notice(slotwise_status=status))
+    body = msgspec.json.encode(_Notice(slotwise_status=status))
+    return wire.LENGTH.pack(len(body)) + body
 
 
 def encode_refusal(reason: str) -> bytes:
-    return _encode(_Notice(slotwise_refusal=printable(reason)))
+    """The frame lacks a last byte. A client that knows no refusals sees only a lost link."""
+    body = msgspec.json.encode(_Notice(slotwise_refusal=printable(reason)))
+    return wire.LENGTH.pack(len(body) + 1) + body
 
 
 def decode_status(body: bytes) -> Status | None:
@@ -82,11 +85,6 @@ def printable(text: str) -> str:
     café\n\x1b[2J
     """
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_LONGEST_TEXT])
-
-
-def _encode(notice: _Notice) -> bytes:
-    body = msgspec.json.encode(notice)
-    return wire.LENGTH.pack(len(body)) + body
 
 
 def _decode(body: bytes) -> _Notice:

@@ -36,6 +36,7 @@ RAIL_REQUEST = struct.Struct("<16sBB")  # the client's GID, traffic class, servi
 GOODBYE = (0xFFFFFFFF, 0xFFFFFFFF)
 # Its first byte is no mode, and its first four are no name's length, so either server can tell it.
 STATUS_REQUEST = b"\xff\xffSTATUS"
+REFUSAL_START = b'{"slotwise_refusal":'
 _QUEUE_PAIR = struct.Struct("<II16s")
 _REGION = struct.Struct("<QI")
 _LID = struct.Struct("<H")
@@ -182,7 +183,10 @@ def read_ack(read: Reader) -> None:
 
 
 def read_frame(read: Reader, limit: int, what: str) -> bytes:
-    return read(_read_length(read, limit, f"{what}'s length"))
+    """The body of a server's frame. That of a refusal is one byte shorter than its length says."""
+    length = _read_length(read, limit, f"{what}'s length")
+    start = read(min(length - 1, len(REFUSAL_START)))
+    return start + read(length - len(start) - (start == REFUSAL_START))
 
 
 def encode_model_request(name: str) -> bytes:

@@ -22,7 +22,7 @@ from slotwise.rdma.transport.verbs.responder import offer_rail, serve_verbs
 
 MAX_CONNECTIONS = 256
 HANDSHAKE_TIMEOUT = 10.0
-_SECONDS_TO_HEAR_A_REFUSAL = 2.0
+_SECONDS_TO_ANSWER_A_REFUSAL = 1.0
 
 
 class ServerOptions(TypedDict, total=False):
@@ -170,12 +170,13 @@ class Server(ABC):
             held.close()
             try:
                 channel.send(encode_refusal(str(refusal)))
-                # Closing on unread bytes resets the connection, which could lose the refusal.
-                deadline.renew(_SECONDS_TO_HEAR_A_REFUSAL)
-                if wire.read_mode(channel.read) is None:
+                # An expert server speaks first, and learns only now who called. A probe hangs up,
+                # our client answers, and any other waits for the rest of the refusal's frame.
+                deadline.renew(_SECONDS_TO_ANSWER_A_REFUSAL)
+                if not name and wire.read_mode(channel.read) is None:
                     return None
             except LinkLost as fault:
-                if isinstance(fault, HungUp) and not name:  # it never spoke, so it may be a probe
+                if isinstance(fault, HungUp) and not name:
                     raise
             raise
         held.callback(served.export.release)

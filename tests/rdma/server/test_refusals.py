@@ -1,16 +1,16 @@
 """Who is told why they are refused, and who leaves no trace."""
 
 import json
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 from slotwise.rdma import ExpertClient, ExpertServer, PeerError, WeightClient, WeightServer
 from slotwise.rdma.client.status import ask_status
 from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.shards import Holding
-from slotwise.rdma.formats.weight_manifest import WeightManifest
 from slotwise.rdma.server import listener
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Deadline
@@ -23,7 +23,6 @@ from tests.rdma.raw_peers import (
     frame,
     probe,
     receive,
-    receive_frame,
     scripted_server,
 )
 
@@ -113,20 +112,44 @@ def test_an_address_that_is_not_allowed_is_told_nothing(store):
         assert errors(server) == {"not_allowed": 2}
 
 
-def test_a_refusal_is_no_manifest_to_any_other_client(store):
-    with WeightServer(store.parent / "model") as server, dial(server.address) as sock:
-        sock.sendall(frame(b"other") + b"\x01")
-        refusal = receive_frame(sock)
-        assert receive(sock, 1) == b""
-    assert list(json.loads(refusal)) == ["slotwise_refusal"]
-    for decode in (Holding.decode, lambda data: wire.decode_json(data, WeightManifest)):
-        with pytest.raises(PeerError, match="missing required field"):
-            decode(refusal)
+@pytest.mark.parametrize("kind", ["full", "not_served"])
+def test_a_client_that_knows_no_refusals_loses_its_link_and_is_counted(tcp, store, kind):
+    """Metrale's and our released clients read a whole frame before they look at it."""
+    if kind == "full":
+        server, request = tcp.expert_server(store, max_connections=1), b""
+        tcp.experts(server)
+    else:
+        server, request = tcp.weight_server(store.parent / "model"), frame(b"other")
+    with dial(server.address) as sock:
+        sock.sendall(request)
+        [length] = struct.unpack("<I", receive(sock, 4))
+        body = receive(sock, length)
+    assert (len(body), list(json.loads(body))) == (length - 1, ["slotwise_refusal"])
+    assert errors(server) == {kind: 1}
+
+
+@pytest.mark.parametrize("kind", ["experts", "weights"])
+def test_a_client_without_tls_is_asked_whether_it_needs_it(tcp, store, tmp_path, kind):
+    tls = server_context(*mutual_tls(tmp_path)[0])
+    if kind == "experts":  # each end waits for the other to speak, until the server gives up
+        connect = partial(tcp.experts, tcp.expert_server(store, tls=tls, handshake_timeout=0.1))
+    else:
+        connect = partial(tcp.weights, tcp.weight_server(store.parent / "model", tls=tls), "model")
+    with pytest.raises(PeerError, match=r"Does it want TLS\?$"):
+        connect()
+
+
+def test_a_client_with_tls_is_asked_whether_the_server_uses_it(tcp, store, tmp_path):
+    tls = client_context(*mutual_tls(tmp_path)[1])
+    with pytest.raises(PeerError, match="does the server use TLS"):
+        tcp.experts(tcp.expert_server(store), tls=tls)
+    with pytest.raises(PeerError, match="does the server use TLS"):
+        tcp.weights(tcp.weight_server(store.parent / "model"), "model", tls=tls)
 
 
 def test_a_refusal_cannot_drive_the_terminal():
     def script(sock):
-        sock.sendall(frame({"slotwise_refusal": "\x1b[2J\nfine"}))
+        sock.sendall(frame(b'{"slotwise_refusal":"\\u001b[2J\\nfine"} ')[:-1])
         receive(sock, 1)
 
     with scripted_server(script) as address, pytest.raises(PeerError) as refusal:
