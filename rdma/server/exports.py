@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from slotwise.rdma.formats import wire
+from slotwise.rdma.formats.status import printable
 from slotwise.rdma.transport.verbs.devices import REMOTE_READ, Device, piece_bytes
 
 log = logging.getLogger("slotwise.rdma")
@@ -100,7 +101,7 @@ class Export:
                 "this kernel cannot register a read-only file, as Linux 6.2 can: "
                 "the server copies %d bytes of %s into its own memory",
                 sum(map(len, self.spans)),
-                self.paths[0].parent,
+                printable(str(self.paths[0].parent)),
             )
             self._register(devices, needed, mmap.MAP_PRIVATE)
 
@@ -140,7 +141,8 @@ class Export:
     def _report(self, region: int, event: str) -> None:
         if region not in self._reported:
             self._reported.add(region)
-            log.warning("%s %s while it was being served", self.paths[region], event)
+            path = printable(str(self.paths[region]))
+            log.warning("%s %s while it was being served", path, event)
 
 
 def _map(descriptor: int, sharing: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Which folders a weight server serves, and under which names."""
 
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -15,11 +16,15 @@ def is_parent(folder: Path) -> bool:
     if not folder.is_dir() or any(any(folder.glob(name)) for name in _MODEL_FILES):
         return False
     entries = [path for path in folder.iterdir() if _is_visible(path)]
-    return not entries or any(path.is_dir() for path in entries)
+    return not entries or any(map(os.path.isdir, entries))
 
 
 def subfolders(parent: Path) -> list[Path]:
-    return sorted(filter(_is_visible, parent.glob("*/")))
+    """Unlike `glob`, this takes no unreadable parent for empty, and stops at no broken link."""
+    try:
+        return sorted(filter(os.path.isdir, filter(_is_visible, parent.iterdir())))
+    except FileNotFoundError:
+        return []
 
 
 def assign_names(checkpoints: list[Checkpoint]) -> dict[str, Path]:

@@ -75,6 +75,7 @@ class WeightServer(Server):
         """Serve the folders that have appeared, and no longer those that have gone.
 
         One that cannot be read is logged and skipped. Connected clients keep their files.
+        A parent that cannot be listed raises `OSError`, and nothing changes.
         """
         with self._scanning:
             if self._is_closed:
@@ -142,7 +143,7 @@ class WeightServer(Server):
         self._skipped.pop(folder, None)
 
     def _open(self, checkpoint: Checkpoint) -> None:
-        make_room_for_files(len(checkpoint.shards))
+        make_room_for_files(len(checkpoint.shards), self._listener.capacity)
         with ExitStack() as on_failure:
             export = Export(checkpoint.shards)
             on_failure.callback(export.release)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from slotwise.rdma import PeerError
+from slotwise.rdma.formats.status import printable
 from slotwise.serving.cli import doctor, generate, servers, status, stores
 
 # Older typer takes this class from click, and newer typer from a private copy of click.
@@ -73,5 +74,5 @@ def _is_cache_or_memory_error(error: RuntimeError) -> bool:
 
 
 def _fail(message: str, exit_status: int = 1) -> NoReturn:
-    print("slotwise:", *message.split(), file=sys.stderr)
+    print("slotwise:", *map(printable, message.split()), file=sys.stderr)
     sys.exit(exit_status)

@@ -19,9 +19,10 @@ class StatusCollector:
         self.status: Callable[[], Status] | None = None  # None while the server starts or stops
 
     def collect(self) -> Iterator[Metric]:
-        yield Gauge("slotwise_server_ready", "Whether it has started.", int(bool(self.status)))
-        if self.status:
-            yield from _metrics(self.status())
+        status = self.status
+        yield Gauge("slotwise_server_ready", "Whether it has started.", int(bool(status)))
+        if status:
+            yield from _metrics(status())
 
 
 @contextmanager

@@ -28,7 +28,7 @@ Rails = Annotated[
     typer.Option(
         "--rail",
         metavar="DEVICE[:PORT][,gid=N][,mtu=N][,tc=N][,sl=N]",
-        help="An RDMA device; repeat for more. By default, every one that is up.",
+        help="An RDMA device; repeat for more. By default, up to eight that are up.",
     ),
 ]
 Allow = Annotated[
@@ -122,7 +122,11 @@ def serve_weights(
 
     def rescan(server: WeightServer) -> None:
         before = server.names
-        server.rescan()
+        try:
+            server.rescan()
+        except OSError as fault:
+            log.warning("cannot rescan, so nothing has changed: %s", fault)
+            return
         added, removed = sorted({*server.names} - {*before}), sorted({*before} - {*server.names})
         log.info("rescanned: added %s; removed %s", list_names(added), list_names(removed))
 

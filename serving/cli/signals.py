@@ -54,8 +54,7 @@ class ServerSignals:
     """Within it, SIGTERM ends the command with status 0, and SIGHUP waits for `hang_ups`."""
 
     def __init__(self) -> None:
-        self._received: SimpleQueue[int] = SimpleQueue()  # whose `put` is safe in a handler
-        self._is_busy = True
+        self._hang_ups: SimpleQueue[None] = SimpleQueue()  # whose `put` is safe in a handler
 
     def __enter__(self) -> Self:
         numbers = signal.SIGTERM, signal.SIGHUP
@@ -67,20 +66,15 @@ class ServerSignals:
             signal.signal(number, handler)
 
     def hang_ups(self) -> Iterator[None]:
-        """Yields for each SIGHUP, until SIGTERM."""
+        """Yields for each SIGHUP."""
         while True:
-            self._is_busy = False
             with suppress(Empty):
                 # A signal that another thread takes does not cut a wait short.
-                number = self._received.get(timeout=1)
-                self._is_busy = True
-                if number == signal.SIGTERM:
-                    return
-                yield
+                yield self._hang_ups.get(timeout=1)
 
     def _receive(self, number: int, _: object) -> None:
-        # Threads may read or download for minutes: at the start, in a rescan, or for a client that
-        # the server awaits as it closes. They cannot be interrupted, and have nothing to save.
-        if number == signal.SIGTERM and self._is_busy:
+        # Threads may read or download for minutes: at the start, in a rescan, or for the first
+        # client after a save. They cannot be interrupted, and a server has nothing to save.
+        if number == signal.SIGTERM:
             os._exit(0)
-        self._received.put(number)
+        self._hang_ups.put(None)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import shlex
 import shutil
 import signal
@@ -20,7 +21,7 @@ from slotwise.serving.cli import app
 from tests.mock_hub import COMMIT, mock_hub
 from tests.rdma import samples
 from tests.rdma.hosts import SLOTWISE, ServerProcess, slotwise
-from tests.rdma.raw_peers import eventually, probe
+from tests.rdma.raw_peers import dial, eventually, frame, probe
 
 
 def test_pack_then_verify_with_awkward_paths(store, records, tmp_path):
@@ -129,6 +130,39 @@ def test_a_parent_and_a_hub_name_with_a_rescan_and_metrics(tmp_path):
     ] == []
 
 
+def test_a_parent_that_cannot_be_listed_ends_no_server(tmp_path):
+    add_adapter((parent := tmp_path / "adapters") / "lora")
+    log = tmp_path / "log"
+    with log.open("w") as stderr, ServerProcess("serve-weights", parent, stderr=stderr) as server:
+        parent.rename(tmp_path / "elsewhere")
+        parent.symlink_to(parent)
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: "cannot rescan, so nothing has changed" in log.read_text())
+        with WeightClient(server.address, "lora", "tcp") as client:
+            assert client.load()["A"].tolist() == list(b"ab")
+
+
+def test_new_folders_take_no_descriptors_from_clients(tmp_path):
+    (parent := tmp_path / "adapters").mkdir()
+    launcher, log = ["prlimit", "--nofile=64:", *SLOTWISE], tmp_path / "log"
+    arguments = "serve-weights", parent, "--max-connections", 600
+    with (
+        log.open("w") as stderr,
+        ServerProcess(*arguments, launcher=launcher, stderr=stderr) as server,
+    ):
+
+        def room():
+            soft, _ = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+            return soft - len(os.listdir(f"/proc/{server.process.pid}/fd"))
+
+        before = room()
+        for number in range(20):
+            add_adapter(parent / str(number))
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: "rescanned" in log.read_text())
+        assert room() >= before > 600
+
+
 def test_a_small_install_serves_and_asks_and_outlives_sighup(store, records, tmp_path):
     absent = dict.fromkeys(["torch", "zlib_ng", "prometheus_client"])
     launcher, log = launcher_after(f"import sys; sys.modules.update({absent})"), tmp_path / "log"
@@ -169,6 +203,25 @@ def test_signals_while_a_server_starts(store, command):
             assert server.wait(20) == 0
         finally:
             server.kill()
+
+
+def test_sigterm_does_not_wait_for_a_save_to_be_read(tmp_path):
+    samples.write_safetensors(tmp_path / "lora" / "adapter_model.safetensors", {})
+    launcher = launcher_after(ENDLESS_READING)
+    with ServerProcess("serve-weights", tmp_path, launcher=launcher) as server:
+        add_adapter(tmp_path / "lora")
+        with dial(server.address) as client:
+            client.sendall(frame(b"lora"))
+            assert server.process.stdout.readline().startswith("reading")
+            server.process.terminate()
+            assert server.process.wait(20) == 0
+
+
+def test_a_folders_name_stays_text_in_an_error(tmp_path):
+    (tmp_path / "\x1b[2J").mkdir()
+    assert (
+        r"/\x1b[2J has no" in slotwise("serve-weights", tmp_path, "--listen", "127.0.0.1:0").stderr
+    )
 
 
 def test_the_manuals_systemd_unit(tmp_path):

@@ -84,6 +84,25 @@ def test_a_broken_folder_is_skipped_until_it_is_whole(tcp, tmp_path, caplog):
     assert byte_of(tcp.weights(server, "half")) == 2
 
 
+def test_a_link_that_cannot_be_followed_hides_no_folder(tcp, tmp_path):
+    (tmp_path / "link").symlink_to("x" * 300)
+    add(tmp_path / "a")
+    server = tcp.weight_server(tmp_path)
+    add(tmp_path / "z")
+    server.rescan()
+    assert server.names == ["a", "z"]
+
+
+def test_a_folders_name_stays_text_in_the_log(tcp, tmp_path, caplog):
+    folder = add(tmp_path / "\x1b[2J")
+    client = tcp.weights(tcp.weight_server(tmp_path), folder.name)
+    os.truncate(folder / "adapter_model.safetensors", 5000)
+    with pytest.raises(PeerError):
+        client.load()
+    [line] = [line for line in caplog.messages if "while it was being served" in line]
+    assert r"\x1b[2J/adapter_model.safetensors was cut short" in line
+
+
 def test_a_newcomer_takes_no_name_in_use(tcp, tmp_path):
     add(tmp_path / "a" / "x", 1)
     (tmp_path / "b").mkdir()
