@@ -110,7 +110,7 @@ class Awq(Form):
 
 @dataclass(frozen=True)
 class Gptq(Form):
-    """`PackedInt4`, transposed. Version 1 stores each zero point less one, modulo 16."""
+    """`PackedInt4`, transposed. Version 1 stores each zero point less one."""
 
     version: int = 1
     symmetric: bool = True
@@ -128,8 +128,11 @@ class Gptq(Form):
         in_order = np.arange(2 * codes.shape[1]) // self.scheme.block[1]
         if order and not np.array_equal(order.bits, in_order):
             raise ValueError("its g_idx is not its groups in order, as with desc_act")
-        zeros = _nibbles(tensors["qzeros"].transposed())[: len(codes)]
-        zeros = (zeros + 1) & 15 if self.version == 1 else zeros
+        words = tensors["qzeros"].transposed()
+        if self.version == 1 and words.dtype == "I32":
+            # GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from the next.
+            words = words.holding(words.bits + 0x11111111)
+        zeros = _nibbles(words)[: len(codes)]
         parts = {"": Array("U8", codes), "_scale": tensors["scales"].transposed()}
         if not self.symmetric:
             return parts | {"_zero": Array("U8", zeros)}

@@ -11,7 +11,7 @@ from slotwise.kernels.unpack import Matrices, expand
 from slotwise.rdma.formats.arrays import Array
 from slotwise.rdma.formats.buffers import as_bytes
 from slotwise.rdma.formats.dtypes import DTYPES
-from slotwise.rdma.formats.forms import ACTIVATION_SCALES, Awq, Mxfp4Blocks
+from slotwise.rdma.formats.forms import ACTIVATION_SCALES, Mxfp4Blocks
 from slotwise.rdma.formats.shipped import PLAIN, Shipped
 from slotwise.rdma.formats.weight_manifest import TensorInfo
 from slotwise.serving.errors import UnsupportedFeature
@@ -23,7 +23,8 @@ _COMPANION = re.compile(
 )
 # These lie beside a layer's codes. Elsewhere, a `scale` is one of the model's own parameters.
 _SIBLINGS = ("qweight", "qzeros", "scales", "g_idx", "scale")
-_CODES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+# AWQ and SmoothQuant leave these where they cannot fold them into a weight.
+_SMOOTHING = re.compile(r".*\.(?:scales|pre_quant_scale)")
 _UNUSED = re.compile(rf".*(?:\.|_proj_)(?:{'|'.join(ACTIVATION_SCALES)})")
 
 
@@ -47,8 +48,8 @@ def expand_in_place(
     for name in list(tensors) if shipped != PLAIN else ():
         if _UNUSED.fullmatch(name):
             del tensors[name]
-        elif name.endswith(".scales") and isinstance(shipped.forms[0], Awq):
-            raise UnsupportedFeature(f"AWQ that scales an activation function, as {name} does")
+        elif _SMOOTHING.fullmatch(name):
+            raise UnsupportedFeature(f"quantisation that rescales activations, as {name} does")
     return faults
 
 
@@ -57,11 +58,12 @@ def _quantised(tensors: Mapping[str, torch.Tensor], shipped: Shipped) -> dict[st
     found: dict[str, dict[str, str]] = {}
     for name, tensor in tensors.items():
         layer, _, leaf = name.rpartition(".")
+        is_codes = tensor.itemsize == 1 and shipped != PLAIN
         if match := _COMPANION.fullmatch(name):
             found.setdefault(match["stem"], {})[match["suffix"]] = name
-        elif leaf == "qweight" or (
-            leaf == "weight" and tensor.dtype in _CODES and shipped != PLAIN
-        ):
+        elif is_codes and leaf.endswith("_proj"):
+            found.setdefault(name, {})
+        elif leaf == "qweight" or (is_codes and leaf == "weight"):
             siblings = {s: f"{layer}.{s}" for s in _SIBLINGS if f"{layer}.{s}" in tensors}
             found.setdefault(f"{layer}.weight", {}).update(siblings)
     return {stem: names | ({"": stem} if stem in tensors else {}) for stem, names in found.items()}
@@ -74,6 +76,9 @@ def _expanded(arrays: dict[str, Array], shipped: Shipped, dtype: torch.dtype) ->
         return _matrix(arrays, shipped).to(dtype)
     if codes.ndim != form.code_dims + 1:
         raise ValueError(f"it is neither a matrix nor a stack of them, but {list(codes.shape)}")
+    is_square = codes.shape[1] == codes.shape[2]
+    if is_square and "scale" in arrays and arrays["scale"].bits.shape == codes.shape[:2]:
+        raise ValueError("it is square, so its scales could be of its rows or of its columns")
     experts = []
     for expert in range(len(codes)):
         own = {suffix: _share(suffix, array, expert) for suffix, array in arrays.items()}

@@ -90,8 +90,9 @@ def awq(shape, group=GROUP):
 
 def gptq(shape, group=GROUP, symmetric=True, version=1):
     nibbles, zeros, scales, values = random_int4(shape, group, symmetric, torch.float16)
-    stored = (zeros - 1) % 16 if version == 1 else zeros
-    tensors = {".qweight": words(nibbles).T, ".qzeros": words(stored.T), ".scales": scales.T}
+    # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next one.
+    stored = words(zeros.T) - (0x11111111 if version == 1 else 0)
+    tensors = {".qweight": words(nibbles).T, ".qzeros": stored, ".scales": scales.T}
     order = torch.arange(shape[1], dtype=torch.int32) // (shape[1] if group == -1 else group)
     return tensors | {".g_idx": order, ".bias": torch.zeros(shape[0]).half()}, values
 

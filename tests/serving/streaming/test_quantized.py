@@ -393,11 +393,47 @@ def test_gptq_tensors_that_belie_their_config_are_refused(tmp_path, suffix, chan
         load_model(pair.folder)
 
 
-def test_awq_scales_in_an_activation_are_not_dropped(tmp_path):
-    pair = pair_of(tmp_path, "int4 from AWQ")
-    scales = {"model.layers.0.mlp.act.scales": torch.rand(80)}
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [
+        ("int4 from AWQ", "mlp.act.scales"),
+        ("fp8 from ModelOpt", "self_attn.q_proj.pre_quant_scale"),
+    ],
+)
+def test_scales_that_smooth_activations_are_not_dropped(tmp_path, form, name):
+    pair = pair_of(tmp_path, form)
+    scales = {f"model.layers.0.{name}": torch.rand(128)}
     edit_tensors(pair.folder, lambda tensors: tensors.update(scales))
-    with pytest.raises(UnsupportedFeature, match="AWQ that scales an activation"):
+    with pytest.raises(UnsupportedFeature, match=f"rescales activations, as .*{name}"):
+        load_model(pair.folder)
+
+
+@pytest.mark.parametrize("suffix", [".scale", ".weight_scale", "_unknown"])
+def test_a_stack_is_not_taken_without_its_scales(tmp_path, suffix):
+    pair, stack = pair_of(tmp_path, "fp8 from ModelOpt", "llama4_text"), "experts.down_proj"
+
+    def rename(tensors):
+        for name in [name for name in tensors if name.endswith(f"{stack}_weight_scale")]:
+            tensors[name.replace("_weight_scale", suffix)] = tensors.pop(name)
+
+    edit_tensors(pair.folder, rename)
+    with pytest.raises(ValueError, match=f"cannot expand .*{stack}"):
+        load_model(pair.folder)
+
+
+def test_codes_of_another_float_are_not_taken_for_weights(tmp_path):
+    pair, name = pair_of(tmp_path, "fp8 with E8M0 scales"), "model.layers.0.self_attn.q_proj.weight"
+    edit_tensors(pair.folder, lambda all_: all_.update({name: all_[name].to(torch.float8_e5m2)}))
+    with pytest.raises(ValueError, match="weights cannot be F8_E5M2"):
+        load_model(pair.folder)
+
+
+def test_a_square_stack_whose_scales_could_lie_either_way_is_not_guessed_at(tmp_path):
+    pair = pair_of(tmp_path, "fp8 from ModelOpt by channel", "gpt_oss", intermediate_size=128)
+    pair.assert_like(load_model(pair.folder))
+    name = "model.layers.0.mlp.experts.down_proj_weight_scale"
+    edit_tensors(pair.folder, lambda tensors: tensors.update({name: tensors[name].flatten(1)}))
+    with pytest.raises(ValueError, match="scales could be of its rows or of its columns"):
         load_model(pair.folder)
 
 
