@@ -112,9 +112,7 @@ def out_of_reach(table: SlotTable, slots: torch.Tensor) -> torch.Tensor:
     return table.page_table[slots[row], old[row] + nth]
 
 
-@triton.jit(
-    do_not_specialize=["table_width", "leads", "length"], do_not_specialize_on_alignment=["slots"]
-)
+@triton.jit(do_not_specialize=["table_width", "leads", "length"])
 def _truncate(
     positions, first_pages, page_table, ref_counts, free_stack, free_count, table_width, leads,
     slots, length,

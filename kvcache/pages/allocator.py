@@ -35,8 +35,6 @@ class PageAllocator:
         self.kernels = kernels
         self._state = PageState(tables, step_pages, kernels, copy_if_shared)
         self.stepper = Stepper(self._state, kernels)
-        # A view of this names one slot to a kernel, with no upload.
-        self._every_slot = torch.arange(self.max_slots, dtype=torch.int32, device=self.device)
 
     @property
     def state(self) -> PageState:
@@ -217,7 +215,10 @@ class PageAllocator:
 
     def _shrink(self, state: PageState, slots: list[int], length: int) -> None:
         state.epoch += 1
-        on_device = upload(slots, self.device) if slots[1:] else self._every_slot[slots[0], None]
+        if len(slots) == 1:  # This spares an upload.
+            on_device = torch.full((1,), slots[0], dtype=torch.int32, device=self.device)
+        else:
+            on_device = upload(slots, self.device)
         for table in reversed(state.tables):
             self.kernels.truncate(table, on_device, length)
         for slot in slots:
