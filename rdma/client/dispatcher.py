@@ -202,7 +202,7 @@ class Dispatcher:
             slow = replica.link and outliers.eject_if_slow(replica, self._spares(replica))
             if slow and replica.in_flight and all(self._may_leave(replica)):
                 for read in replica.in_flight:
-                    read.moves += 1
+                    read.moved = True
                 replica.reconnect()
         if self.waiting:
             self.dispatch()
@@ -354,13 +354,10 @@ class Dispatcher:
         return [each for lane in lanes for each in lane.replicas if each.link and each != replica]
 
     def _may_leave(self, replica: Replica) -> Iterator[bool]:
-        """For each read in flight, whether another replica can take it.
-
-        A read starts afresh when it moves, so one that is slow everywhere must stay somewhere.
-        """
+        """For each read in flight, whether another replica can take it."""
         for read in replica.in_flight:
             others, faults = self._lane_of[read.expert].replicas, dict(read.faults)
-            yield read.moves < len(others) and any(
+            yield any(
                 each.link and not each.speed.ejected and each.dialer.name not in faults
                 for each in others
             )

@@ -33,6 +33,7 @@ class Keeper(threading.Thread):
         self._closing = closing
         self._timeout = timeout
         self._link = replica.link  # open, even once the dispatcher has dropped it
+        self._polling = threading.Lock()  # held while a thread writes or checks a TCP reply
         self._pause, self._rail_pause = 0.0, FIRST_RAIL_PAUSE
 
     def run(self) -> None:
@@ -67,8 +68,11 @@ class Keeper(threading.Thread):
                 return
         while True:
             try:
-                # Checksums are taken outside the lock, while the bytes are in the CPU's cache.
-                ended = replica.dialer.inspect(link.poll())
+                # Checksums are taken outside the dispatcher's lock, while the bytes are cached.
+                with self._polling:
+                    if replica.link is not link:  # its reads may be another link's by now
+                        return
+                    ended = replica.dialer.inspect(link.poll())
             except PeerError as fault:
                 with dispatcher.lock:
                     if replica.link is link:
@@ -121,7 +125,8 @@ class Keeper(threading.Thread):
         with dispatcher.lock:
             link, self._link, replica.link = self._link, None, None
         if link:
-            link.close()
+            with self._polling:
+                link.close()
         with dispatcher.lock:
             dispatcher.take_back(replica)
             # A read that came during a failed dial deserves a dial of its own.
@@ -138,6 +143,7 @@ class Keeper(threading.Thread):
             self._replica.bell.wait(left)
 
     def _carry(self, link: TcpLink) -> None:
+        self.receive()  # the callers of reads that waited for this link are asleep
         while self._replica.link is link:
             link.sleep()
             self.receive()

@@ -61,9 +61,10 @@ def _best_case(spare: Replica, replica: Replica, read: Read) -> float:
     """The seconds that a byte of `read` may take from `spare`.
 
     An idle one may have recovered since it was timed, so it is trusted to be as fast as `replica`
-    used to be, unless the read has moved already.
+    used to be, unless the read has moved already. From then on each try is allowed `_SLOWDOWN`
+    times as long as the last, so a read that is slow everywhere still lands.
     """
-    if spare.in_flight or read.moves:
+    if spare.in_flight or read.moved:
         return _byte_time(spare)
     return min(spare.speed.byte_time, replica.speed.byte_time or math.inf)
 

@@ -98,10 +98,11 @@ class ReadLoop:
                 pass
 
     def promote(self, transfer: Transfer) -> None:
-        self._for_caller(self._dispatcher.promote, transfer)
+        if os.getpid() == self._process:  # a forked child would send on its parent's connection
+            self._for_caller(self._dispatcher.promote, transfer)
 
     def cancel(self, transfer: Transfer) -> bool:
-        return self._for_caller(self._dispatcher.cancel, transfer)
+        return os.getpid() == self._process and self._for_caller(self._dispatcher.cancel, transfer)
 
     def is_open(self, transfer: Transfer) -> bool:
         return transfer in self._dispatcher.open

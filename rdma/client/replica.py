@@ -113,7 +113,7 @@ class Replica:
     def disconnect(self) -> None:
         """Have its thread close the link, or give up the dial that is under way."""
         if isinstance(self.link, TcpLink):
-            self.link.wake()
+            self.link.interrupt()
         self.link = None
         self.dialling.expire()
         self.bell.ring()

@@ -83,7 +83,7 @@ class Channel:
         self._socket.settimeout(None)
 
     def start_streaming(self) -> None:
-        """Lift the deadline, and make `receive` return after `TICK` seconds of silence."""
+        """Lift the deadline, and make `receive` return, and `send` fail, after `TICK` seconds."""
         self._deadline = None
         if not self.plain:
             self._socket.settimeout(TICK)
@@ -92,6 +92,7 @@ class Channel:
         self._socket.settimeout(None)
         tick = struct.pack("ll", 0, int(TICK * 1e6))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, tick)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, tick)
         self._receive_flags = socket.MSG_WAITALL
 
     def receive(self, into: memoryview) -> int:

@@ -25,7 +25,7 @@ class Read(msgspec.Struct, eq=False):
     blocks: Sequence[Block] = ()
     refused: bool = False
     faults: tuple[tuple[str, str], ...] = ()  # each server that has failed it, and how
-    moves: int = 0  # how often it has been taken from a slow server
+    moved: bool = False  # whether it has been taken from a slow server
 
 
 class Link(Protocol):

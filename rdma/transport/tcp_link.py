@@ -1,7 +1,6 @@
 """The TCP transport: pipelined requests, with replies received straight into place."""
 
 import select
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +17,7 @@ _AT_ONCE = select.EPOLLONESHOT | select.EPOLLOUT
 
 
 class TcpLink:
-    """Only the thread that has claimed the link may `poll`.
+    """Only the thread that has claimed the link may `poll`, and `close` must wait for it.
 
     The link's own thread is in `sleep` otherwise. After `watch`, a reply wakes it, unless a caller
     claims the link first. All calls but `poll`, `sleep` and `close` need a lock in common.
@@ -39,7 +38,6 @@ class TcpLink:
         self._status = memoryview(bytearray(1))
         self._accepted = False  # whether the oldest read's status is in
         self._claimed = self._watched = False
-        self._receiving = threading.Lock()
         self._descriptor = channel.fileno()
         self._epoll = select.epoll()
         self._epoll.register(self._descriptor, _NEVER)
@@ -52,7 +50,7 @@ class TcpLink:
         else:  # two threads cannot share a TLS connection
             self._unsent.append(requests)
             if not self._claimed:
-                self.wake()
+                self._wake()
 
     def watch(self) -> None:
         if not (self._claimed or self._watched):
@@ -77,34 +75,37 @@ class TcpLink:
     def sleep(self) -> None:
         self._epoll.poll(None, 1)
 
-    def wake(self) -> None:
-        self._watched = True
-        self._epoll.modify(self._descriptor, _AT_ONCE)
+    def interrupt(self) -> None:
+        """End `sleep` and `poll`. Frequent signals would restart the latter's wait for ever."""
+        self._channel.interrupt()
+        self._wake()
 
     def poll(self) -> list[Read]:
         while self._unsent:
             self._channel.send(self._unsent.popleft())
-        with self._receiving:
-            read = self._awaited[0]
-            if not self._accepted:
-                if not self._channel.receive(self._status):
-                    return []
-                if self._status == wire.REFUSED:
-                    read.refused = True
-                    return [self._awaited.popleft()]
-                if self._status != wire.OK:
-                    raise PeerError(f"a reply begins with the unknown status {self._status[0]}")
-                self._accepted = True
-            unfilled = read.memory.bytes[read.target + self.received : read.target + read.length]
-            if count := self._channel.receive(unfilled):
-                self.heard_at = time.monotonic()
-                self.received += count
-            if self.received < read.length:
+        read = self._awaited[0]
+        if not self._accepted:
+            if not self._channel.receive(self._status):
                 return []
-            self._accepted, self.received = False, 0
-            return [self._awaited.popleft()]
+            if self._status == wire.REFUSED:
+                read.refused = True
+                return [self._awaited.popleft()]
+            if self._status != wire.OK:
+                raise PeerError(f"a reply begins with the unknown status {self._status[0]}")
+            self._accepted = True
+        unfilled = read.memory.bytes[read.target + self.received : read.target + read.length]
+        if count := self._channel.receive(unfilled):
+            self.heard_at = time.monotonic()
+            self.received += count
+        if self.received < read.length:
+            return []
+        self._accepted, self.received = False, 0
+        return [self._awaited.popleft()]
 
     def close(self) -> None:
-        with self._receiving:
-            self._epoll.close()
-            self._channel.close()
+        self._epoll.close()
+        self._channel.close()
+
+    def _wake(self) -> None:
+        self._watched = True
+        self._epoll.modify(self._descriptor, _AT_ONCE)

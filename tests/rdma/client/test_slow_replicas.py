@@ -1,5 +1,6 @@
 """Reads go to the replica that delivers. At `CRAWL`, a record would outlast the default timeout."""
 
+import itertools
 import math
 import random
 import shutil
@@ -10,6 +11,7 @@ from slotwise.rdma import ExpertClient, ExpertServer
 from slotwise.rdma.client import outliers
 from slotwise.rdma.transport.verbs import pyverbs_api
 from tests.rdma import fake_verbs, samples
+from tests.rdma.client.test_guards import upstream
 from tests.rdma.proxy import Throttle
 from tests.rdma.raw_peers import eventually
 
@@ -111,6 +113,25 @@ def test_a_lone_slow_server_keeps_its_connection(replicas, large_records):
 def test_a_read_goes_back_if_the_other_replica_is_slower_still(replicas, large_records):
     client, *_ = replicas(2 * SLOW, CRAWL)
     assert client.fetch(0, 1) == large_records[0, 1]
+
+
+@pytest.mark.timeout(120)
+def test_a_read_that_has_been_to_every_replica_may_still_move(monkeypatch):
+    """The timeout is too long for silence alone to move it."""
+    monkeypatch.setattr(outliers, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(outliers, "_SLOWDOWN", 1.5)
+    tries = itertools.count(1)
+
+    def reply(sock, key):
+        if next(tries) > 3:
+            sock.sendall(b"\0" + samples.nvfp4_record(*key))
+
+    with (
+        upstream(reply) as one,
+        upstream(reply) as other,
+        ExpertClient([one, other], "tcp", timeout=600) as client,
+    ):
+        assert client.fetch(0, 1) == samples.nvfp4_record(0, 1)
 
 
 @pytest.mark.parametrize(("rate", "times"), [(8 * SLOW, 2), (FAST, 25)])

@@ -1,14 +1,20 @@
 """Over TCP, a caller that waits receives its own replies."""
 
+import os
 import signal
+import socket
 import sys
 import threading
 import traceback
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
 from slotwise.rdma import PeerError
+from slotwise.rdma.client.dispatcher import Dispatcher
+from slotwise.rdma.transport.address import Address
+from slotwise.rdma.transport.channel import Channel, Deadline
+from slotwise.rdma.transport.tcp_link import TcpLink
 from tests.interrupts import interrupt, spread
 from tests.rdma.client.test_guards import reading, upstream
 from tests.rdma.raw_peers import eventually
@@ -112,3 +118,74 @@ def test_a_signal_handler_may_close_the_client():
         pytest.raises(PeerError, match="the client is closed"),
     ):
         client.read([(0, 1)], into=region).wait()
+
+
+def test_reads_that_waited_for_a_new_connection_need_no_tick(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "poll", lambda self: None)
+    asked = []
+
+    def reply(sock, key):
+        asked.append(key)
+        if len(asked) == 1:
+            raise ConnectionError
+        sock.sendall(b"\0" + nvfp4_record(*key))
+
+    with reading(upstream(reply)) as (client, region):
+        client.read([(0, 1)], into=region).wait()
+        assert region.record(0) == nvfp4_record(0, 1)
+        assert len(asked) == 2
+
+
+@pytest.mark.timeout(60)
+def test_frequent_signals_do_not_put_off_the_timeout():
+    """Each one restarts the waiter's `recv`, as a sampling profiler's would."""
+    main, ended = threading.get_ident(), threading.Event()
+
+    def sample():
+        while not ended.wait(0.002):
+            signal.pthread_kill(main, signal.SIGUSR1)
+
+    with ExitStack() as stack:
+        client, region = stack.enter_context(reading(upstream(lambda *_: None), timeout=0.3))
+        stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, lambda *_: 0))
+        (sampler := threading.Thread(target=sample)).start()
+        stack.callback(sampler.join)
+        stack.callback(ended.set)
+        with pytest.raises(PeerError, match="timed out"):
+            client.read([(0, 1)], into=region).wait()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_sends_nothing_on_its_parents_connection():
+    forked, asked = threading.Event(), []
+
+    def reply(sock, key):
+        forked.wait(20)
+        asked.append(key)
+        sock.sendall(b"\0" + nvfp4_record(*key))
+
+    keys = [(0, 0)] * 20 + [(0, 1)]  # more than prefetches may have in flight
+    with reading(upstream(reply), slots=len(keys)) as (client, region):
+        transfers = client.read(keys, into=region, prefetch=True, each=True)
+        if not (child := os.fork()):
+            try:
+                transfers[-1].promote()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        forked.set()
+        for transfer in transfers:
+            transfer.wait()
+        assert asked == keys
+
+
+@pytest.mark.timeout(30)
+def test_a_server_that_reads_no_requests_cannot_block_the_sender():
+    """Requests are sent under the lock that every timeout needs."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        channel = Channel.dial(Address(*listener.getsockname()), Deadline(20), None)
+        with closing(TcpLink(channel, lambda read: bytes(64 << 20))) as link:
+            with pytest.raises(PeerError, match="the connection failed"):
+                link.post([None])
+            link.interrupt()
+            link.sleep()

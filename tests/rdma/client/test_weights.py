@@ -235,7 +235,7 @@ def test_a_name_is_never_a_path(peers, tmp_path):
     save(tmp_path / "secret", {"a": noise((1,))})
     server = peers.weight_server(save(tmp_path / "m", {"a": noise((1,))}))
     for name in ("secret", "../secret", "m/../secret", str(tmp_path / "secret"), ".", "/"):
-        with pytest.raises(PeerError, match="is not served here; the server has m$"):
+        with pytest.raises(PeerError, match=r"is not served here; the server has m$"):
             peers.weights(server, name)
 
 
