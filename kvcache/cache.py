@@ -130,9 +130,13 @@ class PagedKvCache:
         """Give a new request the lowest vacant slot. Any u64 is an id."""
         return self._allocator.acquire(request_id)
 
-    def release(self, request_id: int, *others: int) -> None:
-        """Free each request's slot, and those of its pages that nothing else holds."""
-        self._allocator.release([request_id, *others])
+    def release(self, request_id: int) -> None:
+        """Free the request's slot, and those of its pages that nothing else holds."""
+        self._allocator.release([request_id])
+
+    def release_many(self, request_ids: Iterable[int]) -> None:
+        """Release these requests together, in as many launches as one takes."""
+        self._allocator.release(request_ids)
 
     def fork(self, request_id: int, new_id: int) -> KvSlot:
         """Start `new_id` with the same tokens. Full pages are shared; a partial one is copied."""

@@ -101,6 +101,8 @@ class PageAllocator:
     def release(self, request_ids: Iterable[int]) -> None:
         state = self.state
         leaving = {state.ids.slot_of(request_id): request_id for request_id in request_ids}
+        if not leaving:
+            return
         with state:
             self.stepper.note_other_requests()
             for slot, request_id in leaving.items():

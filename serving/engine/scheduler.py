@@ -76,8 +76,7 @@ class Scheduler:
     def restart(self) -> None:
         """Drops what the requests have cached, from any state. They lose time, and no token."""
         self._answered = {}
-        for request_id in self._cache.request_ids:
-            self._cache.release(request_id)
+        self._cache.release_many(self._cache.request_ids)
         for request in list(self.requests):
             request.cached = 0
             request.finish_if_due()
@@ -151,8 +150,7 @@ class Scheduler:
         self._release(list(reversed(answered)))
 
     def _release(self, requests: list[Request]) -> None:
-        if requests:
-            self._cache.release(*(request.id for request in requests))
+        self._cache.release_many(request.id for request in requests)
         for request in requests:
             request.cached = 0
 

@@ -107,7 +107,7 @@ class Modelled:
         self.tokens[request] = prompt[: self.prefixes.reuse(request, prompt)] if prompt else []
 
     def release(self, *requests):
-        self.cache.release(*requests)
+        self.cache.release_many(requests)
         for request in requests:
             del self.tokens[request]
             self.finished.discard(request)

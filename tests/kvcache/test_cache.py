@@ -48,9 +48,10 @@ def test_requests_are_released_together_or_not_at_all(cache):
     fill(cache, {7: 1, 8: 9, 9: 3, 10: 5})
     cache.set_decoding([9, 8, 7, 10])
     with pytest.raises(KeyError, match="11"):
-        cache.release(7, 11)
+        cache.release_many([7, 11])
     assert cache.request_ids == [7, 8, 9, 10]
-    cache.release(10, 8, 10)
+    cache.release_many([])
+    cache.release_many([10, 8, 10])
     assert (cache.request_ids, cache.free_pages) == ([7, 9], 30)
     assert cache.decode_step().slots.tolist() == [2, -1, 0, -1]
     assert_pages_accounted(cache)

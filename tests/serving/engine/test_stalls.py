@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from slotwise.kvcache import DecodeGraph
+from slotwise.kvcache.cache import parts_of
 from slotwise.serving import Engine
 from slotwise.serving.engine.transfer import Download
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
@@ -117,7 +118,8 @@ def test_rows_decode_in_their_graph_between_the_chunks_of_a_long_prompt(model, e
 @pytest.mark.parametrize("share_prefixes", [False, True])
 def test_requests_that_end_together_are_released_together(model, share_prefixes):
     engine = engine_for(model, max_batch=3, page_size=4, share_prefixes=share_prefixes)
-    with mock.patch.object(engine.cache, "release", wraps=engine.cache.release) as release:
+    allocator, _ = parts_of(engine.cache)
+    with mock.patch.object(allocator, "_shrink", wraps=allocator._shrink) as shrink:
         assert engine.generate(PROMPTS, 6) == [alone(model, prompt, 6) for prompt in PROMPTS]
-    assert [sorted(call.args) for call in release.call_args_list] == [[0, 1, 2]]
+    assert [sorted(call.args[1]) for call in shrink.call_args_list] == [[0, 1, 2]]
     assert_nothing_leaked(engine)
