@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from slotwise.kernels.csr import Csr, DenseRows, empty_csr
 from slotwise.kernels.launch import choose
@@ -26,7 +27,8 @@ def _operator(
 
         @wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            return (operator if torch.compiler.is_compiling() else function)(*args, **kwargs)
+            is_traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
+            return (operator if is_traced else function)(*args, **kwargs)
 
         return call
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from slotwise.kernels import ops
+from slotwise.kernels.append import append
 from slotwise.kernels.csr import MAX_TOKENS_PER_ROW, DenseRows, empty_csr
 from slotwise.kernels.launch import ceil_div, choose
 from slotwise.kernels.sets import KERNEL_SETS
@@ -200,7 +201,11 @@ class PagedAttention:
         k_pages, v_pages = token_major(layer_pools(pages, layer, self._device), layer.layout)
         for tokens, places in self._slot_mappings(k.shape[0], k_pages):
             new_v, v_pool = (None, None) if v is None else (v[tokens], v_pages)
-            ops.append(k[tokens], new_v, places, k_pages, v_pool, k_scale, v_scale, self._kernels)
+            arguments = k[tokens], new_v, places, k_pages, v_pool, k_scale, v_scale
+            if self._kernels == "triton" and not torch.compiler.is_compiling():
+                append(*arguments)
+            else:  # Only an operator keeps a kernel or its twin out of a trace.
+                ops.append(*arguments, self._kernels)
 
     @torch.compiler.disable
     @torch.no_grad()

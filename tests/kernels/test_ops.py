@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from slotwise.kernels import ops
 from slotwise.kvcache import FlashInferKvMetadata, append_kv
@@ -38,3 +39,14 @@ def test_metadata_and_append_compile_as_one_graph(table, device, layout):
     assert indptr.tolist() == [0, 2, 3]
     assert eager.count_nonzero() == 2 * k.numel()
     assert torch.equal(compiled, eager)
+
+
+def test_a_trace_holds_the_operator_and_an_eager_call_skips_it():
+    def build(page_table, lengths):
+        return ops.build_csr(page_table, lengths, 4, "torch")
+
+    table = torch.tensor([[3, 1], [0, 2]]), torch.tensor([5, 2])
+    assert "slotwise.build_csr" in make_fx(build)(*table).code
+    with torch.autograd.profiler.profile() as profile:
+        assert build(*table)[0].tolist() == [0, 2, 3]
+    assert "slotwise::build_csr" not in {event.name for event in profile.function_events}
