@@ -259,6 +259,13 @@ def verdict(stages):
     return not failed and any(stage.get("passed") for stage in stages)
 
 
+def without_host_paths(text):
+    """A summary is committed, and quotes logs."""
+    for folder, name in (ROOT, "."), (sys.prefix, "<python>"), (Path.home(), "~"):
+        text = text.replace(f"{folder}/", f"{name}/")
+    return text
+
+
 def check(paths, part, options):
     results = WORK / "rehearsal" if options.rehearse else ROOT / "bench" / "results"
     seconds = options.seconds or (REHEARSAL_SECONDS if options.rehearse else SECONDS)
@@ -283,7 +290,7 @@ def check(paths, part, options):
     summary = {"date": datetime.date.today().isoformat(), "machine": machine, "passed": passed}
     summary |= {"left": left, "stages": earlier + run.stages}
     results.mkdir(exist_ok=True)
-    file.write_text(json.dumps(summary, indent=1) + "\n")
+    file.write_text(without_host_paths(json.dumps(summary, indent=1)) + "\n")
     if left:
         print(f"UNFINISHED: the same command with --resume goes on with {' '.join(left)}")
     outcome = "FAILED" if not passed else "passed so far" if left else "passed"

@@ -227,3 +227,9 @@ def test_the_sanitizer_fails_the_check_only_where_it_can_run(run, tmp_path, scri
         (tmp_path / "compute-sanitizer").chmod(0o755)
     gpu_check.sanitize(run)
     assert [stage["outcome"] for stage in run.stages] == [outcome]
+
+
+def test_a_summary_names_no_folder_of_its_host(monkeypatch):
+    monkeypatch.setattr(sys, "prefix", "/opt/python")
+    quoted = f"{gpu_check.ROOT}/build/a.cu /opt/python/lib/b.py {Path.home()}/.cache/c.o"
+    assert gpu_check.without_host_paths(quoted) == "./build/a.cu <python>/lib/b.py ~/.cache/c.o"
