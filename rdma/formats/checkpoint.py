@@ -29,7 +29,7 @@ _ENTRY_FILES = (
 )
 UNINDEXED_SHARDS = ("model.safetensors-*.safetensors", "consolidated-*.safetensors")
 _EXTRA = "extra_weights.safetensors"
-_OUR_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
 _LFS_POINTER = b"version https://git-lfs"
 _SAMPLE_BYTES = 4096
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([^/]+)$")
@@ -142,7 +142,7 @@ class Checkpoint:
 
 def folder_stamp(folder: Path) -> str:
     """It changes whenever the model or the adapter is saved again."""
-    files = {path for name in _OUR_FILES for path in folder.glob(name) if path.is_file()}
+    files = {path for name in MODEL_FILES for path in folder.glob(name) if path.is_file()}
     with suppress(OSError, ValueError):  # Opening the checkpoint reports a damaged index.
         files.update(_main_shards(folder, partial=True)[0])  # They may lie in subfolders.
     return stamp_of(files)

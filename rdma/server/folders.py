@@ -4,16 +4,15 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from slotwise.rdma.formats.checkpoint import Checkpoint
+from slotwise.rdma.formats.checkpoint import MODEL_FILES, Checkpoint
 from slotwise.rdma.formats.status import printable
 
 _NAMES_IN_A_LINE = 20
-_MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
 
 
 def is_parent(folder: Path) -> bool:
     """Whether it is a folder of models, and none itself. An empty one is waiting for its first."""
-    if not folder.is_dir() or any(any(folder.glob(name)) for name in _MODEL_FILES):
+    if not folder.is_dir() or any(any(folder.glob(name)) for name in MODEL_FILES):
         return False
     entries = [path for path in folder.iterdir() if _is_visible(path)]
     return not entries or any(map(os.path.isdir, entries))
