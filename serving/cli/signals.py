@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -51,30 +52,43 @@ class DeferredSignals:
 
 
 class ServerSignals:
-    """Within it, SIGTERM ends the command with status 0, and SIGHUP waits for `hang_ups`."""
+    """Within it, SIGTERM ends the command with status 0, and SIGHUP waits for `hang_ups`.
+
+    A handler runs only on the main thread, which stays asleep if another thread takes the signal.
+    So a thread of our own reads each signal's number from the wake-up pipe.
+    """
 
     def __init__(self) -> None:
-        self._hang_ups: SimpleQueue[None] = SimpleQueue()  # whose `put` is safe in a handler
+        self._hang_ups: SimpleQueue[None] = SimpleQueue()
 
     def __enter__(self) -> Self:
+        reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        threading.Thread(target=self._receive, args=[reader], daemon=True).start()
+        self._previous_writer = signal.set_wakeup_fd(self._writer)
         numbers = signal.SIGTERM, signal.SIGHUP
-        self._previous = {number: signal.signal(number, self._receive) for number in numbers}
+        self._previous = {number: signal.signal(number, lambda *_: None) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        signal.set_wakeup_fd(self._previous_writer)
+        os.close(self._writer)
 
     def hang_ups(self) -> Iterator[None]:
         """Yields for each SIGHUP."""
         while True:
             with suppress(Empty):
-                # A signal that another thread takes does not cut a wait short.
+                # Ctrl-C that another thread takes does not cut a wait short.
                 yield self._hang_ups.get(timeout=1)
 
-    def _receive(self, number: int, _: object) -> None:
-        # Threads may read or download for minutes: at the start, in a rescan, or for the first
-        # client after a save. They cannot be interrupted, and a server has nothing to save.
-        if number == signal.SIGTERM:
-            os._exit(0)
-        self._hang_ups.put(None)
+    def _receive(self, reader: int) -> None:
+        with open(reader, "rb", buffering=0) as pipe:
+            while number := pipe.read(1):
+                # Threads may read or download for minutes: at the start, in a rescan, or for the
+                # first client after a save. Nothing interrupts them, and a server saves nothing.
+                if ord(number) == signal.SIGTERM:
+                    os._exit(0)
+                if ord(number) == signal.SIGHUP:
+                    self._hang_ups.put(None)

@@ -205,6 +205,19 @@ def test_signals_while_a_server_starts(store, command):
             server.kill()
 
 
+def test_sigterm_that_another_thread_takes_ends_a_starting_server(store):
+    on_the_reader = """
+import signal, threading, time, zlib
+def crc32(*_):
+    time.sleep(0.5)  # until the main thread waits for this one
+    signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+    threading.Event().wait()
+zlib.crc32 = crc32
+"""
+    arguments = [*launcher_after(on_the_reader), "serve-experts", store, "--listen", "127.0.0.1:0"]
+    assert subprocess.run(arguments, timeout=20).returncode == 0
+
+
 def test_sigterm_does_not_wait_for_a_save_to_be_read(tmp_path):
     samples.write_safetensors(tmp_path / "lora" / "adapter_model.safetensors", {})
     launcher = launcher_after(ENDLESS_READING)
