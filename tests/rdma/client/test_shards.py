@@ -1,6 +1,7 @@
 """Several servers: shards, replicas, and lists that do not make up one store."""
 
 import json
+import math
 import random
 import shutil
 import threading
@@ -32,6 +33,8 @@ def sent(monkeypatch):
         send_file(channel, *span)
 
     monkeypatch.setattr(Channel, "send_file", counting)
+    # A busy host can stall one replica, whose reads then move. test_slow_replicas.py tests that.
+    monkeypatch.setattr("slotwise.rdma.client.outliers._GRACE_SECONDS", math.inf)
     return counts
 
 
