@@ -7,15 +7,15 @@ HOST_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 TEST := OMP_NUM_THREADS=1 PYTEST_XDIST_AUTO_NUM_WORKERS=2
 PYTEST := -m pytest -q -n auto -m "not verbs"
 EMULATED := tests/emulator tests/kernels tests/kvcache tests/serving/test_flashinfer.py tests/test_docs.py \
-	tests/serving/streaming/test_cached_experts.py tests/serving/engine/test_counts.py \
+	tests/serving/moe/test_cached_experts.py tests/serving/engine/test_counts.py \
 	tests/bench/test_cascade_shapes.py
-ON_FLOORS := tests/kernels/test_compile.py tests/kernels/test_moe_compiles.py tests/kernels/test_schedule.py \
-	tests/kvcache/attention/flashinfer tests/kvcache/test_graph.py tests/serving/models \
-	tests/serving/drop_in/test_attach.py tests/serving/engine/test_engine.py \
-	tests/serving/streaming/test_experts.py
+ON_FLOORS := tests/kernels/test_compile.py tests/kernels/moe/test_compile.py tests/kernels/planning/test_schedule.py \
+	tests/kvcache/attention tests/kvcache/test_graph.py tests/serving/hf tests/serving/moe/test_resident_experts.py \
+	tests/serving/engine/test_engine.py \
+	tests/serving/moe/test_experts.py
 STRICT_ON_FLOORS := tests/strict_cuda tests/kvcache/test_capture.py tests/kvcache/test_graph.py \
-	tests/kvcache/attention/flashinfer/test_traffic.py tests/serving/engine/test_graph.py \
-	tests/serving/streaming/test_second_card.py tests/rdma/expert_cache
+	tests/kvcache/attention/test_traffic.py tests/serving/engine/test_graph.py \
+	tests/serving/moe/test_second_card.py tests/rdma/expert_cache
 # Without a GPU, this release of torch is the small install.
 TORCH := $(if $(wildcard /dev/nvidiactl),torch,torch==2.13.0)
 ENGINES := sglang vllm
@@ -87,21 +87,21 @@ typecheck: | .venv/installed
 		-p slotwise.kernels -p slotwise.kvcache -p slotwise.rdma -p slotwise.serving
 
 stress: .venv/installed
-	$(BIN)/python -m pytest -q -m slow tests/kernels tests/kvcache tests/serving/streaming \
+	$(BIN)/python -m pytest -q -m slow tests/kernels tests/kvcache tests/serving/moe \
 		tests/serving/engine/test_counts.py
 	$(BIN)/python -m pytest -q -m slow --emulated $(EMULATED)
 	$(BIN)/python -m tests.stress.cache
 	$(BIN)/python -m tests.stress.engine
 	$(BIN)/python -m tests.stress.interrupts
 	$(BIN)/python -m tests.stress.servers
-	tests/run-verbs -q tests/serving/streaming/test_verbs.py
+	tests/run-verbs -q tests/serving/moe/test_verbs.py
 
 sweep: .venv/installed
 	$(BIN)/python -m tests.sweep $(ARGS)
 
 counts: .venv/installed
 	$(BIN)/python -m pytest -q --emulated --counts tests/kernels/test_counts.py \
-		tests/kvcache/attention/flashinfer/test_cascade_counts.py tests/serving/engine/test_counts.py
+		tests/kvcache/attention/test_cascade_counts.py tests/serving/engine/test_counts.py
 
 bench: .venv/installed
 	$(BIN)/python -m pytest -q -s --timeout 0 -m "not sweep" $(or $(ARGS),bench)

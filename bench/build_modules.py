@@ -15,8 +15,8 @@ from functools import partial
 
 import torch
 
-from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
-from slotwise.kvcache.attention.flashinfer.private import has_fa3
+from slotwise.kvcache.attention.backend import load_flashinfer
+from slotwise.kvcache.attention.plan_layout import has_fa3
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 # dtype, KV dtype, head size, window, soft cap

@@ -9,7 +9,7 @@ import torch
 from bench.rehearsal import sized
 from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import graph
-from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
+from slotwise.kvcache.attention.backend import load_flashinfer
 
 PAGE_SIZE, DTYPE = 16, torch.bfloat16
 

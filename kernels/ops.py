@@ -7,8 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from slotwise.kernels.csr import Csr, DenseRows, empty_csr
 from slotwise.kernels.launch import choose
+from slotwise.kernels.paging.csr import Csr, DenseRows, empty_csr
 from slotwise.kernels.sets import KERNEL_SETS
 
 Arguments = ParamSpec("Arguments")

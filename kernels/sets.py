@@ -5,23 +5,21 @@ from typing import NamedTuple
 
 import torch
 
-from slotwise.kernels import (
-    accept,
+from slotwise.kernels.attention import sinks
+from slotwise.kernels.paging import (
     append,
     chunk_csr,
     csr,
-    draft,
     fork,
     gather,
     locate,
     padding,
     release,
-    schedule,
-    sinks,
     step,
-    work_list,
 )
-from slotwise.kernels.accept import Accepted
+from slotwise.kernels.planning import schedule, work_list
+from slotwise.kernels.sampling import accept, draft
+from slotwise.kernels.sampling.accept import Accepted
 
 
 class KernelSet(NamedTuple):

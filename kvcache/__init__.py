@@ -1,13 +1,13 @@
 """Paged attention that is planned on the GPU, and a KV cache whose bookkeeping runs there."""
 
-from slotwise.kvcache.attention.layer import LayerSpec
-from slotwise.kvcache.attention.own_pool import append_kv, paged_attention
+from slotwise.kvcache.allocator import KvSlot
+from slotwise.kvcache.attention.functional import append_kv, paged_attention
 from slotwise.kvcache.attention.paged import PagedAttention
+from slotwise.kvcache.attention.spec import LayerSpec
 from slotwise.kvcache.cache import PagedKvCache
 from slotwise.kvcache.errors import KvCacheError, OutOfPages, OutOfSlots, StaleStep
 from slotwise.kvcache.graph import DecodeGraph
 from slotwise.kvcache.metadata import FlashInferKvMetadata
-from slotwise.kvcache.pages.allocator import KvSlot
 from slotwise.kvcache.prefix import PrefixIndex
 from slotwise.kvcache.step import Step
 

@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 import torch
 
-from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kernels.launch import choose
-from slotwise.kvcache.attention.layer import LayerSpec, check_storage
+from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
+from slotwise.kvcache.allocator import KvSlot, PageAllocator
+from slotwise.kvcache.attention.spec import LayerSpec, check_storage
 from slotwise.kvcache.checks import (
     MAX_ROWS,
     MAX_SEQ_LEN,
@@ -16,7 +17,6 @@ from slotwise.kvcache.checks import (
     whole_number,
 )
 from slotwise.kvcache.groups import MAX_LAYERS, LayerGroups
-from slotwise.kvcache.pages.allocator import KvSlot, PageAllocator
 from slotwise.kvcache.pool import Pool, Scale
 from slotwise.kvcache.sizes import bytes_in
 from slotwise.kvcache.step import Step, batches_of

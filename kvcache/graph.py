@@ -7,8 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kernels.launch import power_of_two
+from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
 from slotwise.kvcache.cache import PagedKvCache, parts_of
 from slotwise.kvcache.capture import CudaRecorder, first_cause, recorder_for
 from slotwise.kvcache.checks import true_or_false, whole_number

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 
 from slotwise.kernels.launch import ceil_div
-from slotwise.kernels.slot_table import EVERY_PAGE, Reach, SlotTable
-from slotwise.kvcache.attention.layer import LayerSpec
+from slotwise.kernels.paging.slot_table import EVERY_PAGE, Reach, SlotTable
+from slotwise.kvcache.attention.spec import LayerSpec
 from slotwise.kvcache.checks import (
     INT32_MAX,
     MAX_PAGE_SIZE,

@@ -5,8 +5,8 @@ from typing import Any, Self
 import torch
 
 from slotwise.kernels import ops
-from slotwise.kernels.csr import Csr, empty_csr
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.paging.csr import Csr, empty_csr
 from slotwise.kernels.sets import KernelSet
 from slotwise.kvcache.checks import INDEX_DTYPES, INT32_MAX, check_tensor, whole_number
 from slotwise.kvcache.errors import ClosedMetadata

@@ -9,13 +9,14 @@ from numbers import Real
 import numpy as np
 import torch
 
-from slotwise.kernels.append import FP8, as_bytes
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.paging.append import FP8, as_bytes
+from slotwise.kernels.paging.slot_table import SlotTable
 from slotwise.kernels.sets import KERNEL_SETS
-from slotwise.kernels.slot_table import SlotTable
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.attention.csr_attention import CsrAttention
-from slotwise.kvcache.attention.layer import (
+from slotwise.kvcache.attention.pools import Pools, token_major
+from slotwise.kvcache.attention.spec import (
     Layer,
     LayerSpec,
     Scales,
@@ -23,7 +24,6 @@ from slotwise.kvcache.attention.layer import (
     check_sinks,
     page_shapes,
 )
-from slotwise.kvcache.attention.pools import Pools, token_major
 from slotwise.kvcache.checks import check_queries, check_tensor, positive_number, whole_number
 from slotwise.kvcache.groups import LayerGroups, covering, reach_of
 

@@ -6,11 +6,11 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 
-from slotwise.kernels.slot_table import SlotTable
+from slotwise.kernels.paging.slot_table import SlotTable
 from slotwise.kvcache.cache import PagedKvCache, parts_of
-from slotwise.kvcache.pages.eviction_queue import EvictionQueue
-from slotwise.kvcache.pages.state import PageState
+from slotwise.kvcache.eviction_queue import EvictionQueue
 from slotwise.kvcache.prefix_tree import PrefixTree
+from slotwise.kvcache.state import PageState
 from slotwise.kvcache.transfer import read_back, upload
 
 

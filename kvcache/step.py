@@ -6,16 +6,16 @@ from typing import Literal
 import numpy as np
 import torch
 
+from slotwise.kernels.paging.slot_table import SlotTable
 from slotwise.kernels.sets import KernelSet
-from slotwise.kernels.slot_table import SlotTable
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.checks import INDEX_DTYPES, check_tensor
 from slotwise.kvcache.errors import KvCacheError, StaleStep
 from slotwise.kvcache.metadata import DraftMetadata, FlashInferKvMetadata, check_open
-from slotwise.kvcache.pages.state import PageState
-from slotwise.kvcache.pages.stepper import Advance, Stepper
 from slotwise.kvcache.pool import Pool
+from slotwise.kvcache.state import PageState
+from slotwise.kvcache.stepper import Advance, Stepper
 
 
 def batches_of(

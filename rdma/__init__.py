@@ -6,8 +6,8 @@ from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.client.weight_client import WeightClient
 from slotwise.rdma.errors import PeerError
 from slotwise.rdma.expert_cache.cache import ExpertCache
-from slotwise.rdma.formats.packing import pack
-from slotwise.rdma.formats.wire import VerbsServerParams
+from slotwise.rdma.pack.packer import pack
+from slotwise.rdma.protocol import VerbsServerParams
 from slotwise.rdma.server.expert_server import ExpertServer
 from slotwise.rdma.server.weight_server import WeightServer
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from slotwise.serving.patches import patch_transformers
 
 if TYPE_CHECKING:
-    from slotwise.serving.drop_in.attachment import attach, detach
     from slotwise.serving.engine.engine import Engine
     from slotwise.serving.engine.request import Request
     from slotwise.serving.errors import UnsupportedFeature
-    from slotwise.serving.streaming.loading import load_model
-    from slotwise.serving.streaming.lora import load_adapter
+    from slotwise.serving.hf.attachment import attach, detach
+    from slotwise.serving.moe.loader import load_model
+    from slotwise.serving.moe.lora import load_adapter
 
 __all__ = [
     "Engine",
@@ -28,10 +28,10 @@ _HOMES = {
     "Engine": "engine.engine",
     "Request": "engine.request",
     "UnsupportedFeature": "errors",
-    "attach": "drop_in.attachment",
-    "detach": "drop_in.attachment",
-    "load_adapter": "streaming.lora",
-    "load_model": "streaming.loading",
+    "attach": "hf.attachment",
+    "detach": "hf.attachment",
+    "load_adapter": "moe.lora",
+    "load_model": "moe.loader",
 }
 
 

@@ -62,7 +62,7 @@ def _accept_our_name(base: Any) -> None:
     @wraps(stock)
     def choose(model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
         if requested_attention == IMPLEMENTATION:
-            from slotwise.serving.drop_in.attachment import attach_unprobed
+            from slotwise.serving.hf.attachment import attach_unprobed
 
             requested_attention = None  # Passes that are not paged get transformers' default.
             if model.config._attn_implementation == IMPLEMENTATION:

@@ -116,20 +116,20 @@ def kernels(request):
 @pytest.fixture(autouse=True)
 def _not_on_hopper():
     """Tests name the backends that they expect on any card. test_hopper.py has Hopper's own."""
-    takes_fa3 = "slotwise.kvcache.attention.flashinfer.choice.takes_fa3"
+    takes_fa3 = "slotwise.kvcache.attention.selector.takes_fa3"
     with mock.patch(takes_fa3, return_value=False) if HAS_GPU else contextlib.nullcontext():
         yield
 
 
 def _on_the_strict_device(seed):
     from ptx_emulator import emulated_kernels
-    from slotwise.kvcache.attention import own_pool
+    from slotwise.kvcache.attention import functional
     from tests.strict_cuda import strict_device
 
     kernels = emulated_kernels(seed=seed, fair=True) if EMULATED else contextlib.nullcontext()
     with kernels, strict_device(flashinfer=EMULATED) as report:
         yield report
-        own_pool._attention.cache_clear()  # it keeps backends for the device
+        functional._attention.cache_clear()  # it keeps backends for the device
 
 
 @pytest.fixture(autouse=True)
@@ -154,7 +154,7 @@ def _compiled_triton(request, pytestconfig):
 def flashinfer(request, pytestconfig):
     """FlashInfer's own kernels and captured graphs, on a GPU or on the emulator."""
     from ptx_emulator import FALL_BACKS, emulated_slotwise
-    from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
+    from slotwise.kvcache.attention.backend import load_flashinfer
 
     # A fall-back only warns, and would otherwise be tested or timed in a backend's place.
     warnings.filterwarnings("error", FALL_BACKS)  # pytest restores the filters

@@ -27,9 +27,9 @@ import torch
 import transformers
 
 from slotwise.serving import Engine, UnsupportedFeature, attach, detach
-from slotwise.serving.drop_in.paged_cache import PagedCache
-from slotwise.serving.models.inventory import Inventory
-from slotwise.serving.models.trial import cache_argument
+from slotwise.serving.engine.inventory import Inventory
+from slotwise.serving.hf.paged_cache import PagedCache
+from slotwise.serving.hf.trial import cache_argument
 from tests.serving.architectures import NAMES, build
 from tests.serving.tiny import left_padded
 

@@ -12,21 +12,27 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # Each part may import only itself and those before it.
 LAYERS = {
+    "kernels": [
+        "launch", "checksum", "paging", "planning", "sampling", "moe", "attention", "sets", "ops",
+    ],
     "kvcache": [
         "errors", "checks", "transfer", "capture", "sizes", "metadata", "attention", "flashinfer",
-        "pages", "groups", "pool", "step", "cache", "copying", "prefix_tree", "prefix", "graph",
-        "testing",
+        "slot_ids", "eviction_queue", "decode_rows", "host_bounds", "state", "stepper", "allocator",
+        "groups", "pool", "step", "cache", "copying", "prefix_tree", "prefix", "graph", "testing",
     ],
-    "rdma": ["errors", "formats", "transport", "server", "client", "expert_cache"],
-    "serving": ["errors", "models", "drop_in", "patches", "engine", "streaming", "plugins", "cli"],
+    "rdma": [
+        "errors", "dtypes", "arrays", "buffers", "protocol", "store", "pack", "status", "transport",
+        "server", "client", "expert_cache",
+    ],
+    "serving": ["errors", "hf", "patches", "moe", "engine", "plugins", "cli"],
 }  # fmt: skip
 FORBIDDEN = {
     "kernels": [
         "slotwise.kvcache", "slotwise.rdma", "slotwise.serving", "flashinfer", "transformers",
     ],
     "kvcache": ["slotwise.rdma", "slotwise.serving", "transformers", "pyverbs"],
-    "kvcache/pages": ["slotwise.kvcache.attention", "slotwise.kernels.append"],
-    "rdma/formats": ["socket", "ssl"],
+    "rdma/store": ["socket", "ssl"],
+    "rdma/pack": ["socket", "ssl"],
     "rdma": [
         "slotwise.kernels", "slotwise.kvcache", "slotwise.serving",
         "triton", "flashinfer", "transformers",
@@ -71,7 +77,7 @@ def test_a_layer_imports_only_those_before_it(package):
 def test_no_modules_import_each_other():
     modules = {
         ".".join(["slotwise", *path.relative_to(ROOT).with_suffix("").parts]): path
-        for package in ("kernels", *LAYERS)
+        for package in LAYERS
         for path in (ROOT / package).rglob("*.py")
     }
     needs = {

@@ -9,8 +9,8 @@ import torch
 
 from bench.kernels.setting import COPIES
 from bench.peers import DTYPE, PAGE_SIZE, pinned, scratch
-from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
 from slotwise.kvcache import LayerSpec, PagedAttention
 from slotwise.kvcache.testing import random_batch, reference_attention
 

@@ -14,7 +14,7 @@ from bench.compare import OURS
 from bench.kernels.batches import SharedPrefixBatch
 from bench.kernels.setting import GPU_PATH, HEADS, sides
 from bench.peers import DTYPE, PAGE_SIZE, recorded, scratch
-from slotwise.kvcache.attention.flashinfer.private import has_fa3
+from slotwise.kvcache.attention.plan_layout import has_fa3
 
 SHAPES = [
     {"groups": 1, "requests": 64, "prefix_len": 8192, "suffix_len": 512} | HEADS,

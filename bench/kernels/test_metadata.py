@@ -10,7 +10,7 @@ from bench.kernels.setting import CALLS, HEADS, ROUNDS, each_mode, sides
 from bench.peers import DTYPE, PAGE_SIZE, FastPlanned, HostScheduler, pinned
 from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import FlashInferKvMetadata, LayerSpec, PagedKvCache
-from slotwise.kvcache.attention.layer import Layer
+from slotwise.kvcache.attention.spec import Layer
 from slotwise.kvcache.cache import parts_of
 
 BATCHES = 1, 32, 256

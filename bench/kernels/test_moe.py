@@ -15,11 +15,11 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from bench.compare import OURS
 from bench.kernels.setting import CALLS, COPIES, GPU_PATH, sides
-from slotwise.kernels.moe import Experts, LayerPass, LayerPassTorch
-from slotwise.kernels.moe_activation import Activation
-from slotwise.kernels.unpack import FOUR_BIT
+from slotwise.kernels.moe.activation import Activation
+from slotwise.kernels.moe.fused_moe import Experts, LayerPass, LayerPassTorch
+from slotwise.kernels.moe.unpack import FOUR_BIT
 from tests.conftest import HAS_GPU
-from tests.kernels.quantised import random_matrices
+from tests.kernels.moe.quantised import random_matrices
 
 QWEN3 = {"experts": 128, "top_k": 8, "hidden_size": 2048, "intermediate_size": 768}
 shapes = pytest.mark.shapes(*({"batch": n} | QWEN3 for n in (1, 8, 32, 256)))

@@ -9,7 +9,7 @@ from bench.compare import OURS
 from bench.kernels.setting import KERNELS, sides
 from slotwise.serving.engine.sampling import SamplingMode, sample_tokens
 from tests.conftest import HAS_GPU
-from tests.kernels.logits import made_up_logits
+from tests.kernels.sampling.logits import made_up_logits
 
 TEMPERATURE, TOP_K, TOP_P = 0.8, 50, 0.9
 shapes = pytest.mark.shapes(*({"batch": n, "vocab_size": 151936} for n in (1, 32)))

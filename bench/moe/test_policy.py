@@ -13,7 +13,7 @@ from bench.rehearsal import sized
 from slotwise.rdma import ExpertCache
 from slotwise.rdma.expert_cache.eviction import Eviction
 from slotwise.serving import load_model
-from slotwise.serving.streaming.experts import guess_width
+from slotwise.serving.moe.streamed_experts import guess_width
 from tests.rdma.scripted_client import ScriptedClient
 
 PROMPTS, STEPS = sized((8, 32), (2, 8))

@@ -11,9 +11,9 @@ import pytest
 
 from bench.compare import OURS, compare
 from bench.rehearsal import rehearsing
-from slotwise.rdma.formats.checkpoint import Checkpoint
-from slotwise.rdma.formats.hub import model_folder
-from slotwise.rdma.formats.store import ExpertStore
+from slotwise.rdma.pack.checkpoint import Checkpoint
+from slotwise.rdma.pack.hub import model_folder
+from slotwise.rdma.store.expert_store import ExpertStore
 from tests.rdma.samples import floats_model
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

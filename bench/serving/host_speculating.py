@@ -6,9 +6,9 @@ import torch
 from bench.peers import PAGE_SIZE, FastPlanned, StepInputs, pinned
 from bench.serving.host_scheduled import HostScheduledDecoder
 from bench.serving.llama import HEADS
-from slotwise.kernels.accept import NO_TOKEN, Texts, accept
-from slotwise.kernels.draft import draft
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.sampling.accept import NO_TOKEN, Texts, accept
+from slotwise.kernels.sampling.draft import draft
 
 
 class VerifyScheduler:

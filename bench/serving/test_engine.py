@@ -22,11 +22,11 @@ from bench.rehearsal import sized
 from bench.serving import workloads
 from bench.serving.workloads import prose, smollm2, throughput
 from slotwise.serving import Engine
-from slotwise.serving.models.attention import run_paged
-from slotwise.serving.models.pool import new_pool
-from slotwise.serving.models.probe import kv_shape
-from slotwise.serving.models.step_attention import StepAttention
-from slotwise.serving.models.trial import cache_argument
+from slotwise.serving.hf.attention import run_paged
+from slotwise.serving.hf.inspection import kv_shape
+from slotwise.serving.hf.pool import new_pool
+from slotwise.serving.hf.step_attention import StepAttention
+from slotwise.serving.hf.trial import cache_argument
 from tests.serving.tiny import random_prompts, tiny_model
 
 PADDED, BATCHED = "padded `generate()`", "`generate_batch`"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from slotwise.kernels.padding import live_requests_torch
+from slotwise.kernels.paging.padding import live_requests_torch
 from slotwise.kvcache import transfer
 from slotwise.kvcache.errors import KvCacheError
 from slotwise.kvcache.metadata import FlashInferKvMetadata

@@ -8,11 +8,11 @@ import warnings
 
 import torch
 
+from slotwise.kvcache.attention.backend import Backend, is_aligned
 from slotwise.kvcache.attention.batch import Batch
-from slotwise.kvcache.attention.flashinfer.base import Backend, is_aligned
-from slotwise.kvcache.attention.flashinfer.choice import BackendChoice, Selection
-from slotwise.kvcache.attention.layer import Layer, Scales, check_sinks
 from slotwise.kvcache.attention.pools import Pools, token_major
+from slotwise.kvcache.attention.selector import BackendChoice, Selection
+from slotwise.kvcache.attention.spec import Layer, Scales, check_sinks
 from slotwise.kvcache.attention.torch_attention import torch_attention
 from slotwise.kvcache.checks import one_of, true_or_false
 

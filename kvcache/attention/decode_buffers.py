@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
 from slotwise.kernels.launch import ceil_div, power_of_two
+from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
 from slotwise.kvcache.attention.batch import Batch, refuse_setup_in_capture
 from slotwise.kvcache.checks import INT32_MAX
 from slotwise.kvcache.metadata import FlashInferKvMetadata

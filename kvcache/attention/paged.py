@@ -8,16 +8,17 @@ import numpy as np
 import torch
 
 from slotwise.kernels import ops
-from slotwise.kernels.append import append
-from slotwise.kernels.csr import MAX_TOKENS_PER_ROW, DenseRows, empty_csr
 from slotwise.kernels.launch import ceil_div, choose
+from slotwise.kernels.paging.append import append
+from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW, DenseRows, empty_csr
 from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch, check_query_counts
 from slotwise.kvcache.attention.csr_attention import CsrAttention, runs_flashinfer
 from slotwise.kvcache.attention.decode_buffers import DecodeBuffers
 from slotwise.kvcache.attention.first_layer import FirstLayer
-from slotwise.kvcache.attention.layer import (
+from slotwise.kvcache.attention.pools import Pages, layer_pools, token_major
+from slotwise.kvcache.attention.spec import (
     Layer,
     LayerSpec,
     Scales,
@@ -26,7 +27,6 @@ from slotwise.kvcache.attention.layer import (
     check_storage,
     checked_qo_heads,
 )
-from slotwise.kvcache.attention.pools import Pages, layer_pools, token_major
 from slotwise.kvcache.checks import (
     INDEX_DTYPES,
     MAX_PAGE_SIZE,

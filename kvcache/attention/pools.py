@@ -2,7 +2,7 @@
 
 import torch
 
-from slotwise.kvcache.attention.layer import Layer
+from slotwise.kvcache.attention.spec import Layer
 from slotwise.kvcache.checks import check_tensor
 
 Pools = tuple[torch.Tensor, torch.Tensor]  # a latent layer's V is a view of its K

@@ -16,11 +16,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from slotwise.kernels.append import FP8, as_bytes
-from slotwise.kernels.padding import live_requests_torch
+from slotwise.kernels.paging.append import FP8, as_bytes
+from slotwise.kernels.paging.padding import live_requests_torch
 from slotwise.kvcache.attention.batch import Batch
-from slotwise.kvcache.attention.layer import LayerSpec, Scales
 from slotwise.kvcache.attention.pools import Pools
+from slotwise.kvcache.attention.spec import LayerSpec, Scales
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 from slotwise.kvcache.transfer import capturing, upload
 

@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 import torch
 
 from slotwise.kvcache import transfer
+from slotwise.kvcache.attention.backend import count_multiprocessors
 from slotwise.kvcache.attention.first_layer import FirstLayer
-from slotwise.kvcache.attention.flashinfer.base import count_multiprocessors
-from slotwise.kvcache.attention.flashinfer.private import is_checked
-from slotwise.kvcache.attention.layer import Layer
+from slotwise.kvcache.attention.plan_layout import is_checked
+from slotwise.kvcache.attention.spec import Layer
 
 Options = dict[str, Any]
 Arrays = Sequence[Any]  # any `qo_indptr`, then the pages' indptr, indices and lengths

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 
 from slotwise.kernels.launch import ceil_div, power_of_two
-from slotwise.kernels.padding import zero_padding
-from slotwise.kernels.schedule import PlanInfo, write_schedule
-from slotwise.kvcache.attention.flashinfer import fa2
-from slotwise.kvcache.attention.flashinfer.base import host_csr, load_flashinfer, work_item_budget
-from slotwise.kvcache.attention.flashinfer.private import (
+from slotwise.kernels.paging.padding import zero_padding
+from slotwise.kernels.planning.schedule import PlanInfo, write_schedule
+from slotwise.kvcache.attention import fa2
+from slotwise.kvcache.attention.backend import host_csr, load_flashinfer, work_item_budget
+from slotwise.kvcache.attention.plan_layout import (
     cta_tile_q,
     fa2_plan_info,
     for_launch,
     most_qo_tiles,
 )
-from slotwise.kvcache.attention.layer import Layer, LayerSpec
+from slotwise.kvcache.attention.spec import Layer, LayerSpec
 from slotwise.kvcache.checks import whole_number
 from slotwise.kvcache.flashinfer.base import (
     HALF_DTYPES,

@@ -5,17 +5,17 @@ from typing import Any, ClassVar
 
 import torch
 
-from slotwise.kernels.append import FP8
-from slotwise.kernels.work_list import BLOCK_HEADS, WorkList, write_work_list
-from slotwise.kvcache.attention.flashinfer import mla
-from slotwise.kvcache.attention.flashinfer.base import Resources, load_flashinfer
-from slotwise.kvcache.attention.flashinfer.private import (
+from slotwise.kernels.paging.append import FP8
+from slotwise.kernels.planning.work_list import BLOCK_HEADS, WorkList, write_work_list
+from slotwise.kvcache.attention import mla
+from slotwise.kvcache.attention.backend import Resources, load_flashinfer
+from slotwise.kvcache.attention.plan_layout import (
     MLA_WORK_ITEMS,
     mla_cluster_size,
     mla_plan_info,
 )
-from slotwise.kvcache.attention.flashinfer.self_test import failure
-from slotwise.kvcache.attention.layer import Layer, LayerSpec
+from slotwise.kvcache.attention.self_test import failure
+from slotwise.kvcache.attention.spec import Layer, LayerSpec
 from slotwise.kvcache.checks import whole_number
 from slotwise.kvcache.flashinfer.base import (
     HALF_DTYPES,

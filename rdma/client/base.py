@@ -17,7 +17,7 @@ from slotwise.rdma.client.dialer import Dialer, Greeting, Options, Tier
 from slotwise.rdma.client.read_loop import ReadLoop
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, Mismatch, NoVerbs, PeerError, Refused
-from slotwise.rdma.formats.shards import WHOLE, Shard
+from slotwise.rdma.store.shards import WHOLE, Shard
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Deadline, check_tls
 from slotwise.rdma.transport.link import Link, Read

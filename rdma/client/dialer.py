@@ -5,10 +5,10 @@ import ssl
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import LinkLost, NoVerbs, PeerError, Refused
-from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.shards import WHOLE, Shard
-from slotwise.rdma.formats.status import decode_refusal
+from slotwise.rdma.status import decode_refusal
+from slotwise.rdma.store.shards import WHOLE, Shard
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Channel, Deadline
 from slotwise.rdma.transport.link import Link, Read
@@ -24,7 +24,7 @@ class Greeting(NamedTuple):
     """What a server says of itself. An upstream server makes no offer."""
 
     manifest: Any
-    offer: wire.Offer | None
+    offer: protocol.Offer | None
     shard: Shard = WHOLE
 
     @property
@@ -57,7 +57,9 @@ class Tier(Protocol):
     def _damage(self, read: Read) -> str | None:
         """What is wrong with the bytes of a read that has landed."""
 
-    def _tcp_link(self, channel: Channel, offer: wire.Offer | None, why: str | None) -> Link: ...
+    def _tcp_link(
+        self, channel: Channel, offer: protocol.Offer | None, why: str | None
+    ) -> Link: ...
 
 
 class Options(NamedTuple):
@@ -150,13 +152,13 @@ def read_manifest(channel: Channel, limit: int, doubt: str, request: bytes = b""
     try:
         if request:
             channel.send(request)
-        body = wire.read_frame(channel.read, limit, "manifest")
+        body = protocol.read_frame(channel.read, limit, "manifest")
     except LinkLost as fault:
         tls = " Does it want TLS?" if channel.plain else ""
         raise LinkLost(f"no manifest came ({fault}): {doubt}{tls}") from None
     if (reason := decode_refusal(body)) is None:
         return body
     with suppress(LinkLost):
-        channel.send(wire.REFUSED)  # which tells a client from a health probe
+        channel.send(protocol.REFUSED)  # which tells a client from a health probe
         channel.read(1)  # the server hangs up once it has counted the refusal
     raise Refused(f"refused: {reason}")

@@ -13,7 +13,7 @@ from slotwise.rdma.client.outage_log import OutageLog
 from slotwise.rdma.client.replica import Replica
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, PeerError
-from slotwise.rdma.formats.shards import WHOLE, Shard
+from slotwise.rdma.store.shards import WHOLE, Shard
 from slotwise.rdma.transport.link import Link, Read
 from slotwise.rdma.transport.tcp_link import TcpLink
 from slotwise.rdma.transport.verbs.link import VerbsLink

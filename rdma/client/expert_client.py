@@ -8,17 +8,17 @@ from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from slotwise.rdma import protocol
+from slotwise.rdma.buffers import as_bytes
 from slotwise.rdma.client.base import Client
 from slotwise.rdma.client.dialer import Greeting, read_manifest
 from slotwise.rdma.client.region import Region
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import NotServed, PeerError
-from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.buffers import as_bytes
-from slotwise.rdma.formats.checksums import CHECKSUM
-from slotwise.rdma.formats.expert_manifest import ExpertManifest, PackedManifest
-from slotwise.rdma.formats.records import HEADER_BYTES
-from slotwise.rdma.formats.shards import Holding
+from slotwise.rdma.store.checksums import CHECKSUM
+from slotwise.rdma.store.manifest import ExpertManifest, PackedManifest
+from slotwise.rdma.store.records import HEADER_BYTES
+from slotwise.rdma.store.shards import Holding
 from slotwise.rdma.transport.address import EXPERT_PORT, Address, Addresses
 from slotwise.rdma.transport.channel import Channel
 from slotwise.rdma.transport.link import Link, Read
@@ -166,9 +166,9 @@ class ExpertClient(Client[ExpertManifest]):
 
     def _greet(self, channel: Channel) -> Greeting:
         doubt = "is it an expert server that admits this client?"
-        data = read_manifest(channel, wire.MAX_EXPERT_MANIFEST, doubt)
+        data = read_manifest(channel, protocol.MAX_EXPERT_MANIFEST, doubt)
         holding = Holding.decode(data)
-        return Greeting(holding.manifest, wire.decode_offer(data), holding.shard)
+        return Greeting(holding.manifest, protocol.decode_offer(data), holding.shard)
 
     def _difference(self, ours: ExpertManifest, theirs: ExpertManifest) -> str | None:
         if type(ours) is not type(theirs):
@@ -194,10 +194,10 @@ class ExpertClient(Client[ExpertManifest]):
             f"{self.manifest.file_name(layer)} was cut short while it was being served"
         )
 
-    def _tcp_link(self, channel: Channel, offer: wire.Offer | None, why: str | None) -> Link:
-        channel.send(bytes([wire.Mode.TCP_RECORDS]))
+    def _tcp_link(self, channel: Channel, offer: protocol.Offer | None, why: str | None) -> Link:
+        channel.send(bytes([protocol.Mode.TCP_RECORDS]))
         return TcpLink(channel, _record_request)
 
 
 def _record_request(read: Read) -> bytes:
-    return wire.RECORD_REQUEST.pack(read.region, read.expert)
+    return protocol.RECORD_REQUEST.pack(read.region, read.expert)

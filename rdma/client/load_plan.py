@@ -6,11 +6,11 @@ from operator import attrgetter
 
 import msgspec
 
+from slotwise.rdma.dtypes import DTYPES
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.formats.checksums import BLOCK_BYTES, CHECKSUM, count_blocks
-from slotwise.rdma.formats.dtypes import DTYPES
-from slotwise.rdma.formats.records import round_up
-from slotwise.rdma.formats.weight_manifest import TensorInfo
+from slotwise.rdma.store.checksums import BLOCK_BYTES, CHECKSUM, count_blocks
+from slotwise.rdma.store.records import round_up
+from slotwise.rdma.store.weight_manifest import TensorInfo
 from slotwise.rdma.transport.link import Read
 from slotwise.rdma.transport.memory import Memory
 

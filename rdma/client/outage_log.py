@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from slotwise.rdma.formats.shards import WHOLE, Shard
+from slotwise.rdma.store.shards import WHOLE, Shard
 
 log = logging.getLogger("slotwise.rdma")
 

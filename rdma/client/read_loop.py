@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from slotwise.rdma.client.connection_thread import Keeper
 from slotwise.rdma.client.dialer import Dialer
 from slotwise.rdma.client.dispatcher import Dispatcher
-from slotwise.rdma.client.keeper import Keeper
 from slotwise.rdma.client.replica import Bell, Replica
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, PeerError

@@ -6,7 +6,7 @@ from typing import Self
 
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.formats.records import HEADER_BYTES
+from slotwise.rdma.store.records import HEADER_BYTES
 from slotwise.rdma.transport.link import Read
 from slotwise.rdma.transport.memory import Memory
 

@@ -3,10 +3,10 @@
 import ssl
 from contextlib import closing
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import HungUp, PeerError
-from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.shards import Holding
-from slotwise.rdma.formats.status import Status, decode_status, store_status
+from slotwise.rdma.status import Status, decode_status, store_status
+from slotwise.rdma.store.shards import Holding
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Channel, Deadline
 
@@ -22,7 +22,7 @@ def ask_status(address: Address, deadline: Deadline, tls: ssl.SSLContext | None)
 
     with closing(Channel.dial(address, deadline, tls)) as channel:
         try:
-            channel.send(wire.STATUS_REQUEST)
+            channel.send(protocol.STATUS_REQUEST)
             # An expert server has sent its manifest, or its refusal, before it hears the request.
             status = decode_status(_read_frame(read)) or decode_status(_read_frame(read))
         except HungUp:
@@ -42,11 +42,13 @@ def _status_from_manifest(
     with closing(Channel.dial(address, deadline, tls)) as channel:
         manifest = _read_frame(channel.read)
         status = store_status(Holding.decode(manifest))
-        channel.send(bytes([wire.Mode.TCP_RECORDS]) + wire.RECORD_REQUEST.pack(*wire.GOODBYE))
-    if offer := wire.decode_offer(manifest):
+        channel.send(
+            bytes([protocol.Mode.TCP_RECORDS]) + protocol.RECORD_REQUEST.pack(*protocol.GOODBYE)
+        )
+    if offer := protocol.decode_offer(manifest):
         status.rails = {f"rail {index}": bool(rail) for index, rail in enumerate(offer.rails)}
     return status
 
 
-def _read_frame(read: wire.Reader) -> bytes:
-    return wire.read_frame(read, wire.MAX_EXPERT_MANIFEST, "reply")
+def _read_frame(read: protocol.Reader) -> bytes:
+    return protocol.read_frame(read, protocol.MAX_EXPERT_MANIFEST, "reply")

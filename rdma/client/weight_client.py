@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from slotwise.rdma import protocol
 from slotwise.rdma.client.base import Client
 from slotwise.rdma.client.dialer import Greeting, read_manifest
 from slotwise.rdma.client.load_plan import (
@@ -20,11 +21,10 @@ from slotwise.rdma.client.load_plan import (
     split_batches,
     unchecked,
 )
+from slotwise.rdma.dtypes import DTYPES
 from slotwise.rdma.errors import NotServed, PeerError
-from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.checksums import by_tensor
-from slotwise.rdma.formats.dtypes import DTYPES
-from slotwise.rdma.formats.weight_manifest import TensorInfo, WeightManifest
+from slotwise.rdma.store.checksums import by_tensor
+from slotwise.rdma.store.weight_manifest import TensorInfo, WeightManifest
 from slotwise.rdma.transport.address import WEIGHT_PORT, Address, Addresses
 from slotwise.rdma.transport.channel import Channel
 from slotwise.rdma.transport.link import Link, Read
@@ -59,7 +59,7 @@ class WeightClient(Client[WeightManifest]):
         if not isinstance(name, str):
             raise ValueError(f"name is the string that the server lists, not {name!r}")
         self.name = name
-        self._request = wire.encode_model_request(name)
+        self._request = protocol.encode_model_request(name)
         super().__init__(Address.parse_all(address, WEIGHT_PORT), transport, timeout, rails, tls)
         self.tensors = {tensor.name: tensor for tensor in self.manifest.tensors}
         source = self.manifest.slotwise_source
@@ -156,9 +156,9 @@ class WeightClient(Client[WeightManifest]):
 
     def _greet(self, channel: Channel) -> Greeting:
         doubt = f"is it a weight server that has {self.name!r} and admits this client?"
-        data = read_manifest(channel, wire.MAX_WEIGHT_MANIFEST, doubt, self._request)
+        data = read_manifest(channel, protocol.MAX_WEIGHT_MANIFEST, doubt, self._request)
         try:
-            return Greeting(wire.decode_json(data, WeightManifest), wire.decode_offer(data))
+            return Greeting(protocol.decode_json(data, WeightManifest), protocol.decode_offer(data))
         except PeerError as fault:
             raise PeerError(f"{fault}; is it a weight server?") from None
 
@@ -182,16 +182,16 @@ class WeightClient(Client[WeightManifest]):
             "that file was cut short or written to while it was being served"
         )
 
-    def _tcp_link(self, channel: Channel, offer: wire.Offer | None, why: str | None) -> Link:
+    def _tcp_link(self, channel: Channel, offer: protocol.Offer | None, why: str | None) -> Link:
         if offer is None:
             because = f", and {why}" if why else ""
             raise PeerError(f"this server sends weights over verbs only{because}")
-        channel.send(bytes([wire.Mode.TCP_SPANS]))
+        channel.send(bytes([protocol.Mode.TCP_SPANS]))
         return TcpLink(channel, _span_request)
 
 
 def _span_request(read: Read) -> bytes:
-    return wire.SPAN_REQUEST.pack(read.region, read.source, read.length)
+    return protocol.SPAN_REQUEST.pack(read.region, read.source, read.length)
 
 
 def _open_tensors(

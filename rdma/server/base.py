@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, Self, TypedDict
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import HungUp, LinkLost, NotServed, NoVerbs, PeerError, Refused
-from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.open_files import make_room_for_files
-from slotwise.rdma.formats.status import Status, encode_refusal, encode_status
 from slotwise.rdma.server.exports import Export
 from slotwise.rdma.server.listener import Listener
+from slotwise.rdma.status import Status, encode_refusal, encode_status
+from slotwise.rdma.store.open_files import make_room_for_files
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Channel, Deadline
 from slotwise.rdma.transport.verbs.devices import Device, open_devices, piece_bytes
@@ -173,7 +173,7 @@ class Server(ABC):
                 # An expert server speaks first, and learns only now who called. A probe hangs up,
                 # our client answers, and any other waits for the rest of the refusal's frame.
                 deadline.renew(_SECONDS_TO_ANSWER_A_REFUSAL)
-                if not name and wire.read_mode(channel.read) is None:
+                if not name and protocol.read_mode(channel.read) is None:
                     return None
             except LinkLost as fault:
                 if isinstance(fault, HungUp) and not name:
@@ -181,14 +181,18 @@ class Server(ABC):
             raise
         held.callback(served.export.release)
         self._send_manifest(channel, served)
-        mode = wire.read_mode(channel.read)
+        mode = protocol.read_mode(channel.read)
         return None if mode is None else (served.export, mode)
 
     def _answer(self, channel: Channel, export: Export, mode: int) -> None:
-        if mode in (wire.Mode.VERBS, wire.Mode.VERBS_IN_PIECES, wire.Mode.VERBS_WITH_LIDS):
+        if mode in (
+            protocol.Mode.VERBS,
+            protocol.Mode.VERBS_IN_PIECES,
+            protocol.Mode.VERBS_WITH_LIDS,
+        ):
             if not self._devices:
                 raise PeerError(f"it asked for verbs, but {self.no_verbs_reason}")
-            if mode == wire.Mode.VERBS and not export.one_region_a_file:
+            if mode == protocol.Mode.VERBS and not export.one_region_a_file:
                 raise PeerError("it cannot read files that are registered in pieces")
             with self._counters.client("verbs"):
                 serve_verbs(channel, self._devices, export.regions, mode)
@@ -198,13 +202,13 @@ class Server(ABC):
 
     def _refuse_read(self, channel: Channel, what: str) -> None:
         self._counters.error("refused_read", f"refused a read of {what}")
-        channel.send(wire.REFUSED)
+        channel.send(protocol.REFUSED)
 
     def _send_manifest(self, channel: Channel, served: Served) -> None:
         rails = [offer_rail(device) for device in self._devices]
         pieces = piece_bytes(self._devices) if rails else None
-        offer = wire.Offer(rails, served.stamp, served.digest, pieces, served.checksums)
-        channel.send(*wire.encode_manifest(served.manifest, offer))
+        offer = protocol.Offer(rails, served.stamp, served.digest, pieces, served.checksums)
+        channel.send(*protocol.encode_manifest(served.manifest, offer))
 
     def _close_devices(self) -> None:
         with self._devices_lock:

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 import msgspec
 
 from slotwise.rdma.errors import Refused
-from slotwise.rdma.formats.status import Status, printable
+from slotwise.rdma.status import Status, printable
 
 log = logging.getLogger("slotwise.rdma")
 ErrorKind = Literal["not_allowed", "full", "not_served", "refused_read", "dropped"]

@@ -3,14 +3,14 @@
 import os
 from typing import Unpack
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.expert_manifest import PackedManifest
-from slotwise.rdma.formats.shards import Shard
-from slotwise.rdma.formats.status import Status, printable, store_status
-from slotwise.rdma.formats.store import ExpertStore
 from slotwise.rdma.server.base import Served, Server, ServerOptions
 from slotwise.rdma.server.exports import Export
+from slotwise.rdma.status import Status, printable, store_status
+from slotwise.rdma.store.expert_store import ExpertStore
+from slotwise.rdma.store.manifest import PackedManifest
+from slotwise.rdma.store.shards import Shard
 from slotwise.rdma.transport.address import EXPERT_PORT, Address
 from slotwise.rdma.transport.channel import Channel
 
@@ -67,17 +67,21 @@ class ExpertServer(Server):
         return self._served
 
     def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None:
-        if mode != wire.Mode.TCP_RECORDS:
+        if mode != protocol.Mode.TCP_RECORDS:
             raise PeerError(f"it asked for the unknown mode {mode}")
         channel.end_handshake()
         layers, stride = self.manifest.num_moe_layers, self.manifest.layout.stride
-        request, experts, origin = wire.RECORD_REQUEST, self._store.experts, self._store.offset(0)
-        while (key := request.unpack(channel.read(request.size))) != wire.GOODBYE:
+        request, experts, origin = (
+            protocol.RECORD_REQUEST,
+            self._store.experts,
+            self._store.offset(0),
+        )
+        while (key := request.unpack(channel.read(request.size))) != protocol.GOODBYE:
             layer, expert = key
             offset = origin + expert * stride
             known = layer < layers and expert in experts
             if known and export.reaches(layer, offset + stride):
-                channel.send_file(wire.OK, export.descriptors[layer], offset, stride)
+                channel.send_file(protocol.OK, export.descriptors[layer], offset, stride)
                 self._counters.sent(stride)
             else:
                 what = export.paths[layer] if known else "a record that this server does not hold"

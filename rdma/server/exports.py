@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.status import printable
+from slotwise.rdma import protocol
+from slotwise.rdma.status import printable
 from slotwise.rdma.transport.verbs.devices import REMOTE_READ, Device, piece_bytes
 
 log = logging.getLogger("slotwise.rdma")
@@ -116,9 +116,9 @@ class Export:
 
     def _register(self, devices: Sequence[Device], needed: int, sharing: int) -> None:
         most = piece_bytes(devices)
-        if sum(len(span[::most]) for span in self.spans) > wire.MAX_REGIONS:
+        if sum(len(span[::most]) for span in self.spans) > protocol.MAX_REGIONS:
             raise OSError(
-                f"{self.paths[0].parent} needs over {wire.MAX_REGIONS} regions, "
+                f"{self.paths[0].parent} needs over {protocol.MAX_REGIONS} regions, "
                 f"since a device registers at most {most} bytes at once"
             )
         self.unmap()

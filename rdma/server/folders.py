@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from slotwise.rdma.formats.checkpoint import MODEL_FILES, Checkpoint
-from slotwise.rdma.formats.status import printable
+from slotwise.rdma.pack.checkpoint import MODEL_FILES, Checkpoint
+from slotwise.rdma.status import printable
 
 _NAMES_IN_A_LINE = 20
 

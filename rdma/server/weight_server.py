@@ -11,16 +11,16 @@ from typing import NamedTuple, Unpack
 
 import msgspec
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import NotServed, NoVerbs, PeerError
-from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.checkpoint import Checkpoint, folder_stamp
-from slotwise.rdma.formats.open_files import make_room_for_files
-from slotwise.rdma.formats.shards import sample_digest
-from slotwise.rdma.formats.status import Model, Status, printable
-from slotwise.rdma.formats.weight_manifest import Source, WeightManifest
+from slotwise.rdma.pack.checkpoint import Checkpoint, folder_stamp
 from slotwise.rdma.server.base import Served, Server, ServerOptions
 from slotwise.rdma.server.exports import Export
 from slotwise.rdma.server.folders import assign_names, is_parent, list_names, subfolders
+from slotwise.rdma.status import Model, Status, printable
+from slotwise.rdma.store.open_files import make_room_for_files
+from slotwise.rdma.store.shards import sample_digest
+from slotwise.rdma.store.weight_manifest import Source, WeightManifest
 from slotwise.rdma.transport.address import WEIGHT_PORT, Address
 from slotwise.rdma.transport.channel import Channel
 
@@ -178,7 +178,7 @@ class WeightServer(Server):
         return Status(kind="weights", models=models, skipped=list(self._skipped.values()))
 
     def _read_name(self, channel: Channel) -> str | None:
-        return wire.read_model_request(channel.read)
+        return protocol.read_model_request(channel.read)
 
     def _choose(self, channel: Channel, name: str) -> Served:
         folder = self._folders.get(name.rstrip("/"))
@@ -199,15 +199,17 @@ class WeightServer(Server):
         return served
 
     def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None:
-        if mode != wire.Mode.TCP_SPANS:
+        if mode != protocol.Mode.TCP_SPANS:
             raise PeerError(f"it asked for the unknown mode {mode}")
         channel.end_handshake()
         while True:
-            shard, offset, length = wire.SPAN_REQUEST.unpack(channel.read(wire.SPAN_REQUEST.size))
+            shard, offset, length = protocol.SPAN_REQUEST.unpack(
+                channel.read(protocol.SPAN_REQUEST.size)
+            )
             known = shard < len(export.sizes) and 0 < length <= export.sizes[shard] - offset
             # A client that takes no checksums could not tell other bytes.
             if known and export.reaches(shard, offset + length) and not export.rewritten(shard):
-                channel.send_file(wire.OK, export.descriptors[shard], offset, length)
+                channel.send_file(protocol.OK, export.descriptors[shard], offset, length)
                 self._counters.sent(length)
             else:
                 what = export.paths[shard] if known else "bytes that this server does not hold"
@@ -215,8 +217,8 @@ class WeightServer(Server):
 
 
 def _describe(checkpoint: Checkpoint, export: Export) -> Served:
-    if len(checkpoint.shards) > wire.MAX_REGIONS:
-        raise ValueError(f"{checkpoint.folder} is over the limit of {wire.MAX_REGIONS} shards")
+    if len(checkpoint.shards) > protocol.MAX_REGIONS:
+        raise ValueError(f"{checkpoint.folder} is over the limit of {protocol.MAX_REGIONS} shards")
     adapter = checkpoint.adapter_config()
     manifest = WeightManifest(
         version=1,
@@ -236,9 +238,9 @@ def _describe(checkpoint: Checkpoint, export: Export) -> Served:
     )
     body, checksums = msgspec.json.encode(manifest), b"".join(checkpoint.checksums().values())
     in_base64 = len(checksums) * 4 // 3
-    if len(body) + in_base64 + wire.MAX_OFFER > wire.MAX_WEIGHT_MANIFEST:
+    if len(body) + in_base64 + protocol.MAX_OFFER > protocol.MAX_WEIGHT_MANIFEST:
         raise ValueError(
-            f"{checkpoint.folder} needs a manifest of over {wire.MAX_WEIGHT_MANIFEST >> 20} MiB"
+            f"{checkpoint.folder} needs a manifest of over {protocol.MAX_WEIGHT_MANIFEST >> 20} MiB"
         )
     served = Served(export, body, export.stamp, sample_digest(checkpoint.shards), checksums)
     checkpoint.check_unchanged()  # so all of this is of the files that `export` has open

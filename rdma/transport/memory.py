@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from slotwise.rdma.formats.buffers import as_bytes
+from slotwise.rdma.buffers import as_bytes
 from slotwise.rdma.transport.verbs.devices import LOCAL_WRITE, Device, piece_bytes
 
 

@@ -5,8 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.formats import wire
 from slotwise.rdma.transport.channel import Channel
 from slotwise.rdma.transport.link import Read
 
@@ -87,10 +87,10 @@ class TcpLink:
         if not self._accepted:
             if not self._channel.receive(self._status):
                 return []
-            if self._status == wire.REFUSED:
+            if self._status == protocol.REFUSED:
                 read.refused = True
                 return [self._awaited.popleft()]
-            if self._status != wire.OK:
+            if self._status != protocol.OK:
                 raise PeerError(f"a reply begins with the unknown status {self._status[0]}")
             self._accepted = True
         unfilled = read.memory.bytes[read.target + self.received : read.target + read.length]

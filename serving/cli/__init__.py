@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from slotwise.rdma import PeerError
-from slotwise.rdma.formats.status import printable
+from slotwise.rdma.status import printable
 from slotwise.serving.cli import doctor, generate, servers, status, stores
 
 # Older typer takes this class from click, and newer typer from a private copy of click.

@@ -113,13 +113,13 @@ def generate(
     from slotwise.serving.cli.jobs import Job, Jobs
     from slotwise.serving.cli.output import print_answers
     from slotwise.serving.cli.unpaged import UnpagedEngine
-    from slotwise.serving.drop_in.attachment import is_attached
     from slotwise.serving.engine.arguments import checked_repetition_penalty, checked_sampling
     from slotwise.serving.engine.engine import Engine
-    from slotwise.serving.engine.sizing import is_auto
+    from slotwise.serving.engine.memory import is_auto
     from slotwise.serving.errors import UnsupportedFeature
-    from slotwise.serving.models.pool import check_memory
-    from slotwise.serving.streaming.loading import load_model
+    from slotwise.serving.hf.attachment import is_attached
+    from slotwise.serving.hf.pool import check_memory
+    from slotwise.serving.moe.loader import load_model
 
     # Mistakes that need no model are reported before one is loaded.
     checked_sampling(temperature, top_p)
@@ -237,7 +237,7 @@ def _choose_dtype(
 
 
 def _open_config(name: str) -> "PreTrainedConfig":
-    from slotwise.serving.streaming.sources import load_config
+    from slotwise.serving.moe.sources import load_config
 
     if Path(name).exists() and not Path(name, "config.json").exists():
         raise ValueError(f"{name!r} is not a model folder: it has no config.json")
@@ -316,8 +316,8 @@ def _sizes(
     memory: str | None,
 ) -> dict[str, Any]:
     """An engine no larger than these requests need."""
-    from slotwise.serving.models.pool import affordable_pages
-    from slotwise.serving.models.rope import longest_context
+    from slotwise.serving.hf.pool import affordable_pages
+    from slotwise.serving.hf.rope import longest_context
 
     longest = max(1, min(max(lengths), longest_context(model)))
     if num_pages is None and memory is None:

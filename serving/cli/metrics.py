@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
 
-from slotwise.rdma.formats.status import Status
+from slotwise.rdma.status import Status
 from slotwise.rdma.transport.address import Address
 
 

@@ -9,11 +9,11 @@ from typing import Annotated, TypeVar
 import typer
 
 from slotwise.rdma import ExpertServer, WeightServer
-from slotwise.rdma.formats.hub import model_folder
-from slotwise.rdma.formats.shards import Shard
-from slotwise.rdma.formats.store import ExpertStore
+from slotwise.rdma.pack.hub import model_folder
 from slotwise.rdma.server.base import Server, ServerOptions
 from slotwise.rdma.server.folders import list_names
+from slotwise.rdma.store.expert_store import ExpertStore
+from slotwise.rdma.store.shards import Shard
 from slotwise.rdma.transport.tls import server_context
 from slotwise.serving.cli.signals import ServerSignals
 

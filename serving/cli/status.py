@@ -13,7 +13,7 @@ from rich.filesize import decimal
 
 from slotwise.rdma.client.status import ask_status
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.formats.status import Status, printable
+from slotwise.rdma.status import Status, printable
 from slotwise.rdma.transport.address import EXPERT_PORT, Address
 from slotwise.rdma.transport.channel import Deadline
 from slotwise.rdma.transport.tls import client_context

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from slotwise.rdma.formats.hub import model_folder
+from slotwise.rdma.pack.hub import model_folder
 
 
 def pack(
@@ -34,8 +34,8 @@ def pack(
 
 def verify(store: Annotated[Path, typer.Argument(help="An expert store.")]) -> None:
     """Check every record of an expert store, and name the damaged ones."""
-    from slotwise.rdma.formats.expert_manifest import PackedManifest
-    from slotwise.rdma.formats.store import ExpertStore
+    from slotwise.rdma.store.expert_store import ExpertStore
+    from slotwise.rdma.store.manifest import PackedManifest
 
     opened = ExpertStore(store)
     layers, damaged = opened.manifest.num_moe_layers, set()

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from slotwise.kernels.penalty import Penalties
-from slotwise.serving.drop_in.attachment import is_attached
+from slotwise.kernels.sampling.penalty import Penalties
 from slotwise.serving.engine import arguments
 from slotwise.serving.engine.generation_config import generation_defaults
 from slotwise.serving.engine.request import Request, give_tokens
 from slotwise.serving.engine.sampling import sample_tokens
 from slotwise.serving.engine.stats import Stats, counting_experts
 from slotwise.serving.errors import UnsupportedFeature
-from slotwise.serving.models.rope import dynamic_rope, longest_context
-from slotwise.serving.models.trial import cache_argument, takes
+from slotwise.serving.hf.attachment import is_attached
+from slotwise.serving.hf.rope import dynamic_rope, longest_context
+from slotwise.serving.hf.trial import cache_argument, takes
 
 
 class UnpagedEngine:

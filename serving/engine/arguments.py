@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from slotwise.kernels.slot_table import MAX_STOP_TOKENS
+from slotwise.kernels.paging.slot_table import MAX_STOP_TOKENS
 from slotwise.kvcache.checks import whole_number
 
 _MAX_SEED = 2**63 - 1

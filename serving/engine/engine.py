@@ -15,16 +15,16 @@ from slotwise.serving.engine.generation_config import GenerationDefaults, genera
 from slotwise.serving.engine.invalidation import Invalidator
 from slotwise.serving.engine.limits import Limits, usual_length
 from slotwise.serving.engine.loop import StepLoop
+from slotwise.serving.engine.memory import pool_for
+from slotwise.serving.engine.model_runner import Runner
+from slotwise.serving.engine.packed import PackedModel
 from slotwise.serving.engine.request import Request, RequestFailed
-from slotwise.serving.engine.runner import Runner
 from slotwise.serving.engine.scheduler import Scheduler
-from slotwise.serving.engine.sizing import pool_for
 from slotwise.serving.engine.stats import Stats
 from slotwise.serving.errors import UnsupportedFeature
-from slotwise.serving.models.attention import inference
-from slotwise.serving.models.packed import PackedModel
-from slotwise.serving.models.packing import find_packing
-from slotwise.serving.models.probe import kv_shape, unwrap
+from slotwise.serving.hf.attention import inference
+from slotwise.serving.hf.inspection import kv_shape, unwrap
+from slotwise.serving.hf.packing import find_packing
 
 Result = TypeVar("Result")
 

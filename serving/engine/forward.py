@@ -2,15 +2,15 @@
 
 import torch
 
-from slotwise.kernels.penalty import Penalties
+from slotwise.kernels.sampling.penalty import Penalties
 from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache import PagedKvCache, Step
+from slotwise.serving.engine.packed import PackedModel
 from slotwise.serving.engine.report import pack_step
 from slotwise.serving.engine.rows import DecodeRows, Settings
 from slotwise.serving.engine.sampling import SamplingMode, sample_tokens
 from slotwise.serving.engine.transfer import upload
-from slotwise.serving.models.packed import PackedModel
-from slotwise.serving.models.resident_experts import experts_for_graphs
+from slotwise.serving.moe.resident_experts import experts_for_graphs
 
 
 class Forward:

@@ -7,14 +7,14 @@ last one ends, so a prefix is trusted only if the reads on both sides of it agre
 import warnings
 
 from slotwise.serving.engine.loop import StepLoop
+from slotwise.serving.engine.model_runner import Runner
+from slotwise.serving.engine.model_watch import Fingerprint, ModelWatch
+from slotwise.serving.engine.packed import PackedModel
 from slotwise.serving.engine.request import Request
-from slotwise.serving.engine.runner import Runner
 from slotwise.serving.engine.scheduler import Scheduler
-from slotwise.serving.models.attention import lock_of
-from slotwise.serving.models.dropout import DropoutWarning
-from slotwise.serving.models.hooks import HookIntervened, run_watching_hooks
-from slotwise.serving.models.model_watch import Fingerprint, ModelWatch
-from slotwise.serving.models.packed import PackedModel
+from slotwise.serving.hf.attention import lock_of
+from slotwise.serving.hf.dropout import DropoutWarning
+from slotwise.serving.hf.hooks import HookIntervened, run_watching_hooks
 
 
 class Invalidator:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from transformers import PreTrainedModel
 
-from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
+from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
 from slotwise.kvcache.checks import true_or_false, whole_number
-from slotwise.serving.models.rope import MAX_CONTEXT, context_length, dynamic_rope, longest_context
+from slotwise.serving.hf.rope import MAX_CONTEXT, context_length, dynamic_rope, longest_context
 
 
 @dataclass

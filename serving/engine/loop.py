@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from slotwise.kernels.launch import ceil_div, power_of_two
-from slotwise.serving.engine.drafting import DraftPolicy, cost_on_a_cpu, cost_on_a_gpu
+from slotwise.serving.engine.model_runner import Runner
 from slotwise.serving.engine.report import Progress, Report
 from slotwise.serving.engine.request import Request, give_tokens
-from slotwise.serving.engine.runner import Runner
 from slotwise.serving.engine.sampling import NOT_FINITE
 from slotwise.serving.engine.scheduler import ScheduledBatch, Scheduler
+from slotwise.serving.engine.spec_decode import DraftPolicy, cost_on_a_cpu, cost_on_a_gpu
 from slotwise.serving.engine.stats import Stats, counting_experts
 
 _STEPS_A_BURST_IN_A_GRAPH = 8

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from slotwise.kernels.accept import NO_TOKEN
+from slotwise.kernels.sampling.accept import NO_TOKEN
 from slotwise.serving.engine.transfer import Download
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 
 import torch
 
-from slotwise.kernels.accept import NO_TOKEN, Texts
-from slotwise.kernels.penalty import Penalties
-from slotwise.kernels.slot_table import MAX_STOP_TOKENS
+from slotwise.kernels.paging.slot_table import MAX_STOP_TOKENS
+from slotwise.kernels.sampling.accept import NO_TOKEN, Texts
+from slotwise.kernels.sampling.penalty import Penalties
 from slotwise.serving.engine.request import Request
 from slotwise.serving.engine.transfer import upload
 

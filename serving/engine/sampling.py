@@ -7,10 +7,10 @@ from enum import IntEnum
 
 import torch
 
-from slotwise.kernels.cutoff import find_cutoffs, find_cutoffs_torch
-from slotwise.kernels.penalty import Penalties, penalize, penalize_torch
-from slotwise.kernels.sample import NOT_FINITE as NOT_FINITE
-from slotwise.kernels.sample import Draw, draw_tokens, draw_tokens_torch
+from slotwise.kernels.sampling.cutoff import find_cutoffs, find_cutoffs_torch
+from slotwise.kernels.sampling.penalty import Penalties, penalize, penalize_torch
+from slotwise.kernels.sampling.sample import NOT_FINITE as NOT_FINITE
+from slotwise.kernels.sampling.sample import Draw, draw_tokens, draw_tokens_torch
 
 _KERNELS = {
     "triton": (penalize, find_cutoffs, draw_tokens),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from slotwise.rdma import ExpertClient
-from slotwise.rdma.formats.expert_manifest import ExpertManifest
+from slotwise.rdma.store.manifest import ExpertManifest
 from slotwise.serving.plugins.options import Options
 
 

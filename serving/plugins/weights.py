@@ -12,12 +12,12 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from slotwise.rdma import ExpertClient, PeerError, WeightClient
-from slotwise.rdma.formats.moe_tensors import is_expert_weight
+from slotwise.rdma.pack.moe_tensors import is_expert_weight
+from slotwise.serving.moe.matching import require_own_store, require_own_weights
+from slotwise.serving.moe.sources import config_folder, open_weights
+from slotwise.serving.moe.weights import Weights, served_weights
 from slotwise.serving.plugins.options import Options
 from slotwise.serving.plugins.served_tensor import ServedTensor, Usage
-from slotwise.serving.streaming.matching import require_own_store, require_own_weights
-from slotwise.serving.streaming.sources import config_folder, open_weights
-from slotwise.serving.streaming.weights import Weights, served_weights
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 

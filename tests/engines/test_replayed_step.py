@@ -7,7 +7,7 @@ import torch
 
 from ptx_emulator import counted
 from slotwise.kvcache import LayerSpec, transfer
-from slotwise.kvcache.attention.flashinfer import base
+from slotwise.kvcache.attention import backend
 from tests.engines.replayed_step import PLAIN, TOLERANCE, ReplayedStep
 from tests.engines.traffic import DEVICE, Traffic
 
@@ -43,7 +43,7 @@ def assert_replays(engine, tokens_per_row, counts=(None, None, None), **options)
 def assert_reads_a_shared_prefix_once(engine, monkeypatch, tokens_per_row, counts=None, **options):
     """Only with the setting. The group forms after the capture, and breaks in the next replay."""
     # Four rows would spare an H100 too little to be grouped.
-    monkeypatch.setattr(base, "count_multiprocessors", lambda device: 8)
+    monkeypatch.setattr(backend, "count_multiprocessors", lambda device: 8)
     backends, sectors = {}, {}
     for setting in "0", "1":
         monkeypatch.setenv("SLOTWISE_CASCADE", setting)

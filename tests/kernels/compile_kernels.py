@@ -18,21 +18,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from slotwise.kernels import launch
-from slotwise.kernels.accept import Texts, accept
-from slotwise.kernels.append import FP8, append
-from slotwise.kernels.cascade import attend_to_prefixes, merge_prefixes
-from slotwise.kernels.cascade_plan import CascadePlan, array_sizes, write_cascade_plan
+from slotwise.kernels.attention.cascade import attend_to_prefixes, merge_prefixes
+from slotwise.kernels.attention.sinks import apply_sinks
 from slotwise.kernels.checksum import checksum
-from slotwise.kernels.chunk_csr import write_chunk_csr
-from slotwise.kernels.csr import empty_csr
-from slotwise.kernels.cutoff import find_cutoffs
-from slotwise.kernels.draft import draft
-from slotwise.kernels.padding import zero_padding
-from slotwise.kernels.penalty import Penalties, penalize
-from slotwise.kernels.sample import Draw, draw_tokens
-from slotwise.kernels.schedule import write_schedule
-from slotwise.kernels.sinks import apply_sinks
-from slotwise.kernels.work_list import WorkList, write_work_list
+from slotwise.kernels.paging.append import FP8, append
+from slotwise.kernels.paging.chunk_csr import write_chunk_csr
+from slotwise.kernels.paging.csr import empty_csr
+from slotwise.kernels.paging.padding import zero_padding
+from slotwise.kernels.planning.cascade_plan import CascadePlan, array_sizes, write_cascade_plan
+from slotwise.kernels.planning.schedule import write_schedule
+from slotwise.kernels.planning.work_list import WorkList, write_work_list
+from slotwise.kernels.sampling.accept import Texts, accept
+from slotwise.kernels.sampling.cutoff import find_cutoffs
+from slotwise.kernels.sampling.draft import draft
+from slotwise.kernels.sampling.penalty import Penalties, penalize
+from slotwise.kernels.sampling.sample import Draw, draw_tokens
 from slotwise.kvcache import (
     FlashInferKvMetadata,
     LayerSpec,
@@ -41,9 +41,9 @@ from slotwise.kvcache import (
     PrefixIndex,
     append_kv,
 )
-from slotwise.kvcache.attention.flashinfer.fa2 import schedule_in
-from slotwise.kvcache.attention.flashinfer.private import fa2_plan_info, mla_plan_info
-from slotwise.kvcache.attention.layer import Layer
+from slotwise.kvcache.attention.fa2 import schedule_in
+from slotwise.kvcache.attention.plan_layout import fa2_plan_info, mla_plan_info
+from slotwise.kvcache.attention.spec import Layer
 
 
 def compile_launches(capability, workload):

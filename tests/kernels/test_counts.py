@@ -14,15 +14,15 @@ import torch
 import triton
 
 from ptx_emulator import counted, emulated_gpu
-from slotwise.kernels import moe
-from slotwise.kernels.append import FP8, append
-from slotwise.kernels.cutoff import find_cutoffs, find_cutoffs_torch
-from slotwise.kernels.draft import draft
-from slotwise.kernels.moe_activation import Activation
-from slotwise.kernels.sample import Draw, draw_tokens, draw_tokens_torch
-from slotwise.kernels.unpack import Matrices
-from tests.kernels.logits import made_up_logits
-from tests.kernels.quantised import random_matrices
+from slotwise.kernels.moe import fused_moe
+from slotwise.kernels.moe.activation import Activation
+from slotwise.kernels.moe.unpack import Matrices
+from slotwise.kernels.paging.append import FP8, append
+from slotwise.kernels.sampling.cutoff import find_cutoffs, find_cutoffs_torch
+from slotwise.kernels.sampling.draft import draft
+from slotwise.kernels.sampling.sample import Draw, draw_tokens, draw_tokens_torch
+from tests.kernels.moe.quantised import random_matrices
+from tests.kernels.sampling.logits import made_up_logits
 
 pytestmark = pytest.mark.emulator
 
@@ -61,7 +61,9 @@ def random_experts(scheme, count):
         return Matrices(*(torch.cat([p] * count) if torch.is_tensor(p) else p for p in one))
 
     torch.manual_seed(0)
-    return moe.Experts(matrices(INTER, HIDDEN), matrices(INTER, HIDDEN), matrices(HIDDEN, INTER))
+    return fused_moe.Experts(
+        matrices(INTER, HIDDEN), matrices(INTER, HIDDEN), matrices(HIDDEN, INTER)
+    )
 
 
 def count_layer(experts, tokens):
@@ -76,8 +78,8 @@ def count_layer(experts, tokens):
         return layer.sum(torch.ones(chosen.shape))
 
     with counted() as launches:
-        found = compute(moe.LayerPass, states)
-    expected = compute(moe.LayerPassTorch, states.float())
+        found = compute(fused_moe.LayerPass, states)
+    expected = compute(fused_moe.LayerPassTorch, states.float())
     assert (found - expected).norm() < 0.01 * expected.norm()
     weights = len(chosen.unique()) * 3 * HIDDEN * INTER
     return launches, 32 * total(launches, "instructions") / weights
@@ -113,7 +115,7 @@ def test_moe_at_batch_1(budget, scheme, capability):
         launches, a_weight = count_layer(experts, tokens=1)
     budget(f"{name}: instructions a weight", a_weight, at_most=ptx)
     if sass:
-        tiling = moe.choose_tiling(1, TOP_K, EXPERTS, torch.bfloat16, experts.up)
+        tiling = fused_moe.choose_tiling(1, TOP_K, EXPERTS, torch.bfloat16, experts.up)
         in_a_lane = 2 * tiling.SPLITS * tiling.BLOCK_N * tiling.BLOCK_K / (32 * tiling.num_warps)
         a_weight = longest_loop(compiled[0].asm["cubin"]) / in_a_lane
         budget(f"{name}: SASS a weight in the main loop", a_weight, at_most=sass)
@@ -126,9 +128,9 @@ def test_moe_at_batch_1(budget, scheme, capability):
 def test_moe_at_batch_32(budget, scheme):
     """An eighth of the tokens and of the experts stands for the layer, with the layer's tiling."""
     experts = random_experts(scheme, EXPERTS // 8)
-    tiling = moe.choose_tiling(32, TOP_K, EXPERTS, torch.bfloat16, experts.up)
-    with mock.patch.object(moe, "FEW_PAIRS", moe.FEW_PAIRS // 8):
-        assert tiling == moe.choose_tiling(4, TOP_K, EXPERTS // 8, torch.bfloat16, experts.up)
+    tiling = fused_moe.choose_tiling(32, TOP_K, EXPERTS, torch.bfloat16, experts.up)
+    with mock.patch.object(fused_moe, "FEW_PAIRS", fused_moe.FEW_PAIRS // 8):
+        assert tiling == fused_moe.choose_tiling(4, TOP_K, EXPERTS // 8, torch.bfloat16, experts.up)
         _, a_weight = count_layer(experts, tokens=4)
     name = f"MoE {scheme}, batch 32: instructions a weight"
     budget(name, a_weight, at_most=MOE_AT_BATCH_32[scheme])
@@ -138,7 +140,7 @@ def test_interleaved_experts_are_loaded_16_bytes_at_a_time(budget):
     gate, up, down = random_experts("dense", TOP_K)
     both = torch.stack([gate.weight.mT, up.weight.mT], dim=-1).flatten(2).mT
     down = Matrices(down.weight.mT.contiguous().mT)
-    experts = moe.Experts(Matrices(both[:, 0::2]), Matrices(both[:, 1::2]), down)
+    experts = fused_moe.Experts(Matrices(both[:, 0::2]), Matrices(both[:, 1::2]), down)
     (launch, *_), a_weight = count_layer(experts, tokens=1)
     # A request for 16 bytes in each lane moves 512. The inputs take some requests too.
     name, a_request = "MoE as gpt-oss stores it, batch 1", both.nbytes / launch.loads.requests

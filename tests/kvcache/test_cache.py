@@ -289,7 +289,7 @@ def test_bad_settings_are_refused(device, changes, message):
 
 
 def test_a_batch_of_too_many_keys_is_refused(device, monkeypatch):
-    monkeypatch.setattr("slotwise.kvcache.pages.host_bounds.MAX_BATCH_TOKENS", 40)
+    monkeypatch.setattr("slotwise.kvcache.host_bounds.MAX_BATCH_TOKENS", 40)
     cache = make_cache(device)
     fill(cache, {1: 16, 2: 16})
     cache.fork(1, 3)

@@ -12,7 +12,7 @@ import torch
 from slotwise.kvcache.capture import CudaRecorder
 from slotwise.serving import Engine
 from tests.serving.architectures import build
-from tests.serving.models.test_features import ON_THE_FLOOR
+from tests.serving.hf.test_features import ON_THE_FLOOR
 from tests.serving.tiny import alone, random_prompts
 
 pytestmark = pytest.mark.usefixtures("strict_cuda")

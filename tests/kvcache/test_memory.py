@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from slotwise.kvcache import LayerSpec, PagedAttention, PagedKvCache, paged_attention
-from slotwise.kvcache.attention.flashinfer import private
+from slotwise.kvcache.attention import plan_layout
 from slotwise.kvcache.testing import random_batch, reference_attention
 from tests.kvcache.flashinfer_harness import assert_rows_close
 from tests.kvcache.own_engine import LATENT, Engine
@@ -55,8 +55,10 @@ def test_a_backend_keeps_no_scratch_memory(flashinfer, device, spec):
 def test_what_the_scratch_memory_held_before_changes_nothing(
     flashinfer, device, monkeypatch, layer
 ):
-    fresh = private._float_workspace
-    monkeypatch.setattr(private, "_float_workspace", lambda *args: fresh(*args).fill_(255))  # NaN
+    fresh = plan_layout._float_workspace
+    monkeypatch.setattr(
+        plan_layout, "_float_workspace", lambda *args: fresh(*args).fill_(255)
+    )  # NaN
     engine, counts = Engine(device, [640, 0, 9, 300], **layer), [3, 2, 0, 40]
     inputs, starts = engine.inputs(50), torch.tensor([0, 3, 5, 5, 45], device=device)
     engine.attention.plan(engine.page_table, engine.lengths, qo_indptr=starts, max_query_len=40)

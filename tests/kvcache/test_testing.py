@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from slotwise.kernels.append import FP8
+from slotwise.kernels.paging.append import FP8
 from slotwise.kvcache import paged_attention
 from slotwise.kvcache.testing import random_batch, reference_attention
 

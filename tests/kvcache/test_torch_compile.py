@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ptx_emulator import counted
-from slotwise.kernels.append import FP8, append
+from slotwise.kernels.paging.append import FP8, append
 from slotwise.kvcache import (
     FlashInferKvMetadata,
     LayerSpec,

@@ -8,9 +8,9 @@ from unittest import mock
 
 import torch
 
-from slotwise.kvcache.attention.flashinfer.base import load_flashinfer
+from slotwise.kvcache.attention.backend import load_flashinfer
 from slotwise.kvcache.testing import dense_attention_and_lse
-from tests.kernels.planners import running_total
+from tests.kernels.planning.planners import running_total
 from tests.kvcache.flashinfer_harness import assert_lse_close, assert_rows_close
 
 DECODE = "BatchDecodeWithPagedKVCacheWrapper"

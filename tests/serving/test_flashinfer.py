@@ -12,7 +12,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from slotwise.kernels.sets import KERNEL_SETS
-from slotwise.kvcache.attention.flashinfer import base, cascade, choice, private
+from slotwise.kvcache.attention import backend, cascade, plan_layout, selector
 from slotwise.serving import Engine, attach
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
 from tests.serving.tiny import assert_nothing_leaked, left_padded, random_prompts, tiny_model
@@ -118,10 +118,10 @@ def test_planted_faults_fail_the_comparison(device, monkeypatch, fault, is_in_pr
         return kernels.write_schedule(qo_indptr, csr, schedule)
 
     monkeypatch.setitem(KERNEL_SETS, "triton", kernels._replace(write_schedule=write))
-    monkeypatch.setattr(choice, "failure", lambda *_: None)  # the self-test would find it first
+    monkeypatch.setattr(selector, "failure", lambda *_: None)  # the self-test would find it first
     # A dropped chunk's partial output is never written, and NaN there would end the request.
-    fresh = private._float_workspace
-    monkeypatch.setattr(private, "_float_workspace", lambda *args: fresh(*args).zero_())
+    fresh = plan_layout._float_workspace
+    monkeypatch.setattr(plan_layout, "_float_workspace", lambda *args: fresh(*args).zero_())
     results = generate(Engine(bf16_model(device), num_pages=32, prefill_tokens=200))
     with pytest.raises(AssertionError, match="the log-probabilities differ"):
         assert_right(*results, device)
@@ -146,7 +146,7 @@ def test_the_engine_with_drafts(device):
 @pytest.mark.parametrize("draft_tokens", [0, 3])
 def test_the_engine_cascades_over_a_system_prompt(device, monkeypatch, draft_tokens):
     """On a GPU of four multiprocessors, so short a prompt is worth it."""
-    monkeypatch.setattr(base, "count_multiprocessors", lambda _: 4)
+    monkeypatch.setattr(backend, "count_multiprocessors", lambda _: 4)
     system, *questions = random_prompts(400, 1, 2, 9, 30)
     prompts = [system + question for question in questions]
     sizes = {"num_pages": 64, "max_batch": 4, "draft_tokens": draft_tokens}
@@ -156,7 +156,7 @@ def test_the_engine_cascades_over_a_system_prompt(device, monkeypatch, draft_tok
     assert engine.cache.attention_backends == ["flashinfer-cascade", "flashinfer-prefill"]
 
     # A graph holds the merge, so only a new engine can do without it.
-    monkeypatch.setattr(choice, "failure", lambda *_: None)
+    monkeypatch.setattr(selector, "failure", lambda *_: None)
     monkeypatch.setattr(cascade, "merge_prefixes", lambda *_: None)
     results = generate(Engine(bf16_model(device), cascade=True, **sizes), prompts)
     with pytest.raises(AssertionError, match="the log-probabilities differ"):

@@ -13,7 +13,7 @@ import torch
 from ptx_emulator.card import replaced_throughout
 from slotwise.kernels import launch
 from slotwise.kvcache import DecodeGraph, transfer
-from slotwise.kvcache.attention.flashinfer import base, choice, fa2
+from slotwise.kvcache.attention import backend, fa2, selector
 from slotwise.serving import Engine
 from slotwise.serving.engine.transfer import Download
 from tests.kvcache.flashinfer_harness import Layers, flashinfer_cache, load
@@ -95,7 +95,7 @@ class TestFlashInfer:
     @pytest.fixture(autouse=True)
     def _no_self_test(self, monkeypatch):
         """It waits after every launch."""
-        monkeypatch.setattr(choice, "failure", lambda *_: None)
+        monkeypatch.setattr(selector, "failure", lambda *_: None)
 
     def attend(self, decode):
         kv_cache = flashinfer_cache(SECOND, decode)
@@ -106,8 +106,10 @@ class TestFlashInfer:
 
     def test_a_workspace_on_the_current_device(self, strict_cuda, monkeypatch):
         self.attend("device")
-        zeros = base._zeros
-        monkeypatch.setattr(base, "_zeros", lambda size, device: zeros(size, torch.device("cuda")))
+        zeros = backend._zeros
+        monkeypatch.setattr(
+            backend, "_zeros", lambda size, device: zeros(size, torch.device("cuda"))
+        )
         monkeypatch.setattr(torch.cuda, "device", lambda device: torch.no_grad())
         with strict_cuda.expecting("same device"):
             self.attend("device")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from slotwise.kernels.sinks import apply_sinks
+from slotwise.kernels.attention.sinks import apply_sinks
 from tests.conftest import HAS_GPU
 from tests.strict_cuda import Fault, strict_device
 

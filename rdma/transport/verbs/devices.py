@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from ipaddress import IPv6Address
 from typing import Any, NamedTuple
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import NoVerbs
-from slotwise.rdma.formats import wire
 from slotwise.rdma.transport.verbs import pyverbs_api
 from slotwise.rdma.transport.verbs.gids import Gid, in_our_namespace, subnet_prefix
 from slotwise.rdma.transport.verbs.rail_spec import MTUS, RailSpec
@@ -91,7 +91,7 @@ class Device:
             # RoCE goes first, since every peer speaks it.
             for number, state in sorted(states, key=lambda each: each[1].link_layer != _ETHERNET):
                 roce, active = state.link_layer == _ETHERNET, state.state == _PORT_ACTIVE
-                has_lid = active and 0 < state.lid <= wire.MAX_LID
+                has_lid = active and 0 < state.lid <= protocol.MAX_LID
                 if not (roce or has_lid) and state.state != _PORT_DOWN:
                     reason = "has no LID: on InfiniBand, a subnet manager must give it one"
                 elif active:
@@ -174,7 +174,7 @@ def find_devices() -> tuple[list[Device], list[str]]:
             except NoVerbs as fault:
                 reasons.append(str(fault))
         on_failure.pop_all()
-    best = _best_first(devices)[: wire.MAX_RAILS]
+    best = _best_first(devices)[: protocol.MAX_RAILS]
     if left_out := [device for device in devices if device not in best]:
         for device in left_out:
             device.close()

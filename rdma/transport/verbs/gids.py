@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ipaddress import IPv6Address, IPv6Network
 from typing import NamedTuple
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.formats import wire
 
 _IPV4_HOST_BITS, _IPV6_HOST_BITS = 8, 64  # of the usual subnets: a GID has no prefix length
 
@@ -50,7 +50,7 @@ def in_our_namespace(address: IPv6Address, interface: int) -> bool:
     return True
 
 
-def offered_gids(rail: wire.RailOffer) -> list[IPv6Address]:
+def offered_gids(rail: protocol.RailOffer) -> list[IPv6Address]:
     try:
         return [IPv6Address(gid) for gid in (rail.gid, *rail.other_gids)]
     except ValueError as fault:

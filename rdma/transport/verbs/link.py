@@ -6,8 +6,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import LinkLost, NoVerbs
-from slotwise.rdma.formats import wire
 from slotwise.rdma.transport.channel import Channel, Deadline
 from slotwise.rdma.transport.link import Read
 from slotwise.rdma.transport.memory import Memory, own_pages
@@ -50,7 +50,7 @@ class VerbsLink:
         self,
         channel: Channel,
         devices: Sequence[Device | None],
-        offer: wire.Offer | None,
+        offer: protocol.Offer | None,
         spans: Sequence[range],
         deadline: Deadline,
     ) -> None:

@@ -8,7 +8,7 @@ from ipaddress import IPv6Address
 from typing import Any
 
 from slotwise.rdma.errors import NoVerbs, PeerError
-from slotwise.rdma.formats.wire import VerbsClientParams
+from slotwise.rdma.protocol import VerbsClientParams
 from slotwise.rdma.transport.verbs import pyverbs_api
 from slotwise.rdma.transport.verbs.devices import REMOTE_READ, Device
 from slotwise.rdma.transport.verbs.rail_spec import MTUS, Priority

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import NoVerbs
-from slotwise.rdma.formats import wire
 from slotwise.rdma.transport.verbs.devices import Device, Port
 from slotwise.rdma.transport.verbs.gids import offered_gids
 
 
 def pair_rails(
-    devices: Sequence[Device], offer: wire.Offer | None, named: bool
+    devices: Sequence[Device], offer: protocol.Offer | None, named: bool
 ) -> list[Device | None]:
     """A device, or None, for each of the server's first rails.
 
@@ -34,14 +34,14 @@ def pair_rails(
     return [paired.get(place) for place in range(max(paired) + 1)]
 
 
-def count_possible_rails(devices: Sequence[Device], offer: wire.Offer) -> int:
+def count_possible_rails(devices: Sequence[Device], offer: protocol.Offer) -> int:
     """At most how many could pair, once what is down at either end is back."""
     ports = _ports(devices)
     down = len(devices) - len(ports) + offer.rails.count(None)
     return min(len(devices), len(offer.rails), len(_by_distance(ports, offer)) + down)
 
 
-def _in_order(devices: Sequence[Device], offer: wire.Offer) -> dict[int, Device]:
+def _in_order(devices: Sequence[Device], offer: protocol.Offer) -> dict[int, Device]:
     """Each device takes the first free rail that is not of the other link layer."""
     if len(devices) > len(offer.rails):
         raise NoVerbs(f"{len(devices)} rails were named; the server has {len(offer.rails)}")
@@ -57,7 +57,7 @@ def _in_order(devices: Sequence[Device], offer: wire.Offer) -> dict[int, Device]
     return paired
 
 
-def _by_distance(ports: dict[Device, Port], offer: wire.Offer) -> dict[int, Device]:
+def _by_distance(ports: dict[Device, Port], offer: protocol.Offer) -> dict[int, Device]:
     candidates = [
         (_distance(device, port, rail), place, device)
         for place, rail in enumerate(offer.rails)
@@ -71,7 +71,7 @@ def _by_distance(ports: dict[Device, Port], offer: wire.Offer) -> dict[int, Devi
     return paired
 
 
-def _distance(device: Device, port: Port, rail: wire.RailOffer) -> tuple[int, ...]:
+def _distance(device: Device, port: Port, rail: protocol.RailOffer) -> tuple[int, ...]:
     if port.lid:
         # Separate fabrics often keep the default subnet prefix, and hosts are often cabled alike.
         return port.sm_lid != rail.sm_lid, device.name != rail.device
@@ -79,7 +79,7 @@ def _distance(device: Device, port: Port, rail: wire.RailOffer) -> tuple[int, ..
     return port.gid(gids).rank(gids)
 
 
-def _why_unreachable(port: Port, rail: wire.RailOffer) -> str | None:
+def _why_unreachable(port: Port, rail: protocol.RailOffer) -> str | None:
     return port.why_unreachable(offered_gids(rail)[0], rail.lid)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import NamedTuple, Self
 
-from slotwise.rdma.formats import wire
+from slotwise.rdma import protocol
 
 Priority = tuple[int, int]  # traffic class, service level
 
@@ -51,15 +51,15 @@ class RailSpec(NamedTuple):
 
 def parse_rails(rails: Sequence[str]) -> list[RailSpec]:
     specs = [RailSpec.parse(rail) for rail in ([rails] if isinstance(rails, str) else rails)]
-    if len(specs) > wire.MAX_RAILS:
-        raise ValueError(f"{len(specs)} rails are over the limit of {wire.MAX_RAILS}")
+    if len(specs) > protocol.MAX_RAILS:
+        raise ValueError(f"{len(specs)} rails are over the limit of {protocol.MAX_RAILS}")
     return specs
 
 
 def check_priority(traffic_class: int | None, service_level: int | None) -> None:
     for name, value, most in (
-        ("traffic class", traffic_class, wire.MAX_TRAFFIC_CLASS),
-        ("service level", service_level, wire.MAX_SERVICE_LEVEL),
+        ("traffic class", traffic_class, protocol.MAX_TRAFFIC_CLASS),
+        ("service level", service_level, protocol.MAX_SERVICE_LEVEL),
     ):
         if value is not None and not (isinstance(value, Integral) and 0 <= int(value) <= most):
             raise ValueError(f"a {name} is a whole number from 0 to {most}, not {value!r}")

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from ipaddress import IPv6Address
 
+from slotwise.rdma import protocol
 from slotwise.rdma.errors import NoVerbs, PeerError
-from slotwise.rdma.formats import wire
-from slotwise.rdma.formats.wire import Mode, VerbsClientParams, VerbsServerParams
+from slotwise.rdma.protocol import Mode, VerbsClientParams, VerbsServerParams
 from slotwise.rdma.transport.channel import Channel
 from slotwise.rdma.transport.verbs.devices import Device
 from slotwise.rdma.transport.verbs.queue_pair import ABSENT, QueuePair
@@ -17,25 +17,27 @@ Regions = Mapping[Device, Sequence[tuple[int, int]]]  # each one's base address 
 log = logging.getLogger("slotwise.rdma")
 
 
-def offer_rail(device: Device) -> wire.RailOffer | None:
+def offer_rail(device: Device) -> protocol.RailOffer | None:
     try:
         port = device.port()
     except NoVerbs:
         return None
-    best = sorted(port.gids, key=lambda gid: gid.rank(()))[: wire.MAX_GIDS]
+    best = sorted(port.gids, key=lambda gid: gid.rank(()))[: protocol.MAX_GIDS]
     first, *others = (gid.address.packed.hex(":", 2) for gid in best if gid.ours == best[0].ours)
     priority, name = device.spec.priority(), device.name if port.lid else ""
-    return wire.RailOffer(first, port.mtu, tuple(others), *priority, port.lid, port.sm_lid, name)
+    return protocol.RailOffer(
+        first, port.mtu, tuple(others), *priority, port.lid, port.sm_lid, name
+    )
 
 
 def serve_verbs(channel: Channel, devices: Sequence[Device], regions: Regions, mode: int) -> None:
     """Connect one queue pair a rail, and keep them until the client hangs up."""
-    count = wire.read_rail_count(channel.read)
+    count = protocol.read_rail_count(channel.read)
     if count > len(devices):
         raise PeerError(f"it asked for {count} rails, and this server has {len(devices)}")
     requests = [(ABSENT.gid, 0, 0)] * count
     if mode != Mode.VERBS:
-        requests = wire.read_rail_requests(channel.read, count)
+        requests = protocol.read_rail_requests(channel.read, count)
     with ExitStack() as opened:
         pairs = [
             _open(device, gid, opened, mode)
@@ -43,19 +45,19 @@ def serve_verbs(channel: Channel, devices: Sequence[Device], regions: Regions, m
         ]
         ours = [pair.params if pair else ABSENT for pair in pairs]
         channel.send(
-            wire.encode_rails(
+            protocol.encode_rails(
                 [
                     VerbsServerParams(params.qpn, params.psn, params.gid, regions[device])
                     for params, device in zip(ours, devices, strict=False)
                 ]
             )
         )
-        clients = wire.read_rails(channel.read, VerbsClientParams.read, count)
+        clients = protocol.read_rails(channel.read, VerbsClientParams.read, count)
         mtus, lids = [MTUS[-1]] * count, [0] * count
         if mode != Mode.VERBS:
-            mtus = [mtu for (mtu,) in wire.LENGTH.iter_unpack(channel.read(4 * count))]
+            mtus = [mtu for (mtu,) in protocol.LENGTH.iter_unpack(channel.read(4 * count))]
         if mode == Mode.VERBS_WITH_LIDS:
-            lids = wire.read_lids(channel.read, count)
+            lids = protocol.read_lids(channel.read, count)
         for pair, client, mtu, lid, request in zip(
             pairs, clients, mtus, lids, requests, strict=True
         ):
@@ -64,7 +66,7 @@ def serve_verbs(channel: Channel, devices: Sequence[Device], regions: Regions, m
                 priority = pair.device.spec.priority(*request[1:])
                 with _rail_may_fail(mode):
                     pair.connect(client, mtu, lid, readable=True, priority=priority)
-        channel.send(wire.OK)
+        channel.send(protocol.OK)
         channel.end_handshake()
         discarded = memoryview(bytearray(256))
         while True:

@@ -9,7 +9,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_schedule, get_spec
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
-from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
+from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins.sglang import compat
 from slotwise.serving.plugins.sglang.layers import sinks_of

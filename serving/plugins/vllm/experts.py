@@ -15,14 +15,14 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models.utils import extract_layer_index
 
 from slotwise.kernels.launch import ceil_div
-from slotwise.kernels.moe_activation import FUNCTIONS, Activation
+from slotwise.kernels.moe.activation import FUNCTIONS, Activation
 from slotwise.rdma import ExpertClient
 from slotwise.serving import UnsupportedFeature
+from slotwise.serving.moe.cached_experts import CachedExperts, Guess, count_slots, guess_width
 from slotwise.serving.plugins import experts
 from slotwise.serving.plugins.options import Options
 from slotwise.serving.plugins.vllm import compat
 from slotwise.serving.plugins.vllm.metrics import MeteredExperts
-from slotwise.serving.streaming.cached_experts import CachedExperts, Guess, count_slots, guess_width
 
 
 class RemoteExperts:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from prometheus_client import Counter
 
-from slotwise.serving.streaming.cached_experts import CachedExperts
+from slotwise.serving.moe.cached_experts import CachedExperts
 
 _COUNTERS = [
     Counter(f"slotwise_expert_cache_{name}", meaning, ["model_name", "rank"])

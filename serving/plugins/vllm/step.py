@@ -7,7 +7,7 @@ import numpy as np
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
 
-from slotwise.kernels.csr import MAX_TOKENS_PER_ROW
+from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
 from slotwise.serving import UnsupportedFeature
 
 

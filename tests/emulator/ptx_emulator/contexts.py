@@ -59,7 +59,7 @@ def emulated_slotwise(*, seed: int = 0, fair: bool = False) -> Iterator[None]:
     with emulated_gpu(seed=seed, fair=fair):
         from slotwise.kernels import launch
         from slotwise.kvcache import graph, transfer
-        from slotwise.kvcache.attention import csr_attention, own_pool
+        from slotwise.kvcache.attention import csr_attention, functional
 
         real_choose = launch.choose
 
@@ -72,8 +72,8 @@ def emulated_slotwise(*, seed: int = 0, fair: bool = False) -> Iterator[None]:
             replaced_throughout("slotwise", csr_attention.runs_flashinfer, lambda device: True),
             replaced_throughout("slotwise", graph.recorder_for, lambda device: _Recorder()),
         ):
-            own_pool._attention.cache_clear()  # it remembers which backend a device has
+            functional._attention.cache_clear()  # it remembers which backend a device has
             try:
                 yield
             finally:
-                own_pool._attention.cache_clear()
+                functional._attention.cache_clear()

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from slotwise.kernels.unpack import expand
+from slotwise.kernels.moe.unpack import expand
 from slotwise.rdma import pack
-from slotwise.rdma.formats.store import ExpertStore
+from slotwise.rdma.store.expert_store import ExpertStore
 from slotwise.serving import UnsupportedFeature
+from slotwise.serving.moe.cached_experts import experts_in
 from slotwise.serving.plugins.options import Options
-from slotwise.serving.streaming.cached_experts import experts_in
 from tests.engines import models, outage
 from tests.engines.vllm.test_server import generate, serve
 

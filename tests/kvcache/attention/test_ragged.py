@@ -8,7 +8,7 @@ import torch
 from ptx_emulator import launches
 from slotwise.kvcache import LayerSpec, PagedAttention
 from slotwise.kvcache.attention import csr_attention
-from tests.kernels.planners import running_total
+from tests.kernels.planning.planners import running_total
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph, capturing
 from tests.kvcache.own_engine import LATENT, Engine
 

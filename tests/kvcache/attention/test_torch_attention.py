@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from slotwise.kernels.append import FP8
+from slotwise.kernels.paging.append import FP8
 from slotwise.kvcache.attention import torch_attention
 from tests.kvcache.reference import assert_attends, fill, make_cache, random_qkv
 

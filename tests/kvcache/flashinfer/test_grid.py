@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.kernels.planners import schedule_entries
+from tests.kernels.planning.planners import schedule_entries
 from tests.kvcache.flashinfer_harness import FP8, assert_rows_close
 from tests.kvcache.wrappers import (
     DECODE,

@@ -9,10 +9,10 @@ import zlib
 import pytest
 
 from slotwise.rdma import ExpertClient, PeerError, WeightClient
-from slotwise.rdma.formats.buffers import as_bytes
-from slotwise.rdma.formats.checksums import BLOCK_BYTES
-from slotwise.rdma.formats.shards import Shard
-from slotwise.rdma.formats.store import ExpertStore
+from slotwise.rdma.buffers import as_bytes
+from slotwise.rdma.store.checksums import BLOCK_BYTES
+from slotwise.rdma.store.expert_store import ExpertStore
+from slotwise.rdma.store.shards import Shard
 from tests.rdma import samples
 from tests.rdma.raw_peers import frame, receive, receive_frame, scripted_server
 

@@ -11,9 +11,9 @@ from collections import Counter
 import pytest
 
 from slotwise.rdma import ExpertClient, ExpertServer, PeerError, WeightClient, WeightServer
-from slotwise.rdma.formats.expert_manifest import decode_expert_manifest
-from slotwise.rdma.formats.shards import Holding, Shard
-from slotwise.rdma.formats.store import ExpertStore
+from slotwise.rdma.store.expert_store import ExpertStore
+from slotwise.rdma.store.manifest import decode_expert_manifest
+from slotwise.rdma.store.shards import Holding, Shard
 from slotwise.rdma.transport.channel import Channel
 from tests.rdma import hosts, samples
 from tests.rdma.raw_peers import dial, eventually, receive, receive_frame

@@ -14,7 +14,7 @@ import torch
 
 from slotwise.rdma import PeerError, pack
 from slotwise.rdma.client import weight_client
-from slotwise.rdma.formats.checksums import BLOCK_BYTES
+from slotwise.rdma.store.checksums import BLOCK_BYTES
 from tests.rdma import samples
 from tests.rdma.raw_peers import eventually
 

@@ -8,9 +8,15 @@ from functools import partial
 
 import pytest
 
-from slotwise.rdma import ExpertClient, ExpertServer, PeerError, WeightClient, WeightServer
+from slotwise.rdma import (
+    ExpertClient,
+    ExpertServer,
+    PeerError,
+    WeightClient,
+    WeightServer,
+    protocol,
+)
 from slotwise.rdma.client.status import ask_status
-from slotwise.rdma.formats import wire
 from slotwise.rdma.server import listener
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Deadline
@@ -105,7 +111,7 @@ def test_a_replica_that_lacks_the_name_is_left_out(tcp, store, tmp_path, caplog)
 
 def test_an_address_that_is_not_allowed_is_told_nothing(store):
     with WeightServer(store.parent / "model", allow=["10.0.0.0/8"]) as server:
-        for request in (frame(b"other"), wire.STATUS_REQUEST):
+        for request in (frame(b"other"), protocol.STATUS_REQUEST):
             with dial(server.address) as sock:
                 sock.sendall(request)
                 assert receive(sock, 1) == b""

@@ -3,9 +3,9 @@
 import pytest
 
 from slotwise.rdma import ExpertClient, ExpertServer
-from slotwise.rdma.formats import store as stores
-from slotwise.rdma.formats.shards import Shard
-from slotwise.rdma.formats.store import ExpertStore
+from slotwise.rdma.store import expert_store as stores
+from slotwise.rdma.store.expert_store import ExpertStore
+from slotwise.rdma.store.shards import Shard
 from slotwise.serving.cli.stores import verify
 from tests.rdma import samples
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from slotwise.rdma import PeerError, WeightServer
-from slotwise.rdma.formats.status import encode_status
+from slotwise.rdma.status import encode_status
 from slotwise.rdma.transport.verbs import devices, pyverbs_api
 from tests.rdma import samples
 from tests.rdma.conftest import Peers

@@ -13,9 +13,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from slotwise.rdma import ExpertClient, ExpertServer, PeerError
-from slotwise.rdma.client import keeper, read_loop
-from slotwise.rdma.formats import wire
+from slotwise.rdma import ExpertClient, ExpertServer, PeerError, protocol
+from slotwise.rdma.client import connection_thread, read_loop
 from slotwise.rdma.transport.verbs import devices, gids
 from slotwise.rdma.transport.verbs.devices import Device
 from slotwise.rdma.transport.verbs.rail_spec import RailSpec
@@ -117,14 +116,14 @@ def test_a_client_that_expects_whole_files_is_given_no_pieces(fabric, store, sha
     fabric.adapters["far"].max_mr_size = most
     with ExpertServer(store, rails=["far"], shard=shard) as server, dial(server.address) as sock:
         receive_frame(sock)
-        sock.sendall(bytes([wire.Mode.VERBS, 1]))
+        sock.sendall(bytes([protocol.Mode.VERBS, 1]))
         assert receive(sock, 1) == b""
 
 
 def test_a_server_that_knows_no_pieces_is_read_over_tcp(fabric, store, records, monkeypatch):
-    offer = wire.Offer
+    offer = protocol.Offer
     with ExpertServer(store, rails=["far"]) as server:
-        monkeypatch.setattr(wire, "Offer", lambda rails, stamp, *_, **__: offer(rails, stamp))
+        monkeypatch.setattr(protocol, "Offer", lambda rails, stamp, *_, **__: offer(rails, stamp))
         with ExpertClient(server.address, rails=["near"]) as client:
             assert (client.transport, client.fetch(1, 3)) == ("tcp", records[1, 3])
             assert "upgrade it" in client.fallback_reason
@@ -196,7 +195,7 @@ def test_eight_rails_work_at_once_and_seven_may_die(fabric, store, records):
 def test_a_dead_rail_is_tried_again_while_the_other_works(
     fabric, store, records, monkeypatch, dead, down_at_first
 ):
-    monkeypatch.setattr(keeper, "FIRST_RAIL_PAUSE", 0.01)
+    monkeypatch.setattr(connection_thread, "FIRST_RAIL_PAUSE", 0.01)
     fabric.adapters = {name: Adapter() for name in ("c0", "c1", "s0", "s1")}
     with ExpertServer(store, rails=["s0", "s1"]) as server:
         fabric.adapters[dead].up = not down_at_first

@@ -4,8 +4,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from slotwise.rdma import ExpertClient, ExpertServer, PeerError, WeightClient, WeightServer
-from slotwise.rdma.formats import wire
+from slotwise.rdma import (
+    ExpertClient,
+    ExpertServer,
+    PeerError,
+    WeightClient,
+    WeightServer,
+    protocol,
+)
 from tests.rdma import samples
 from tests.rdma.fake_verbs import Adapter, infiniband
 from tests.rdma.raw_peers import eventually, frame, receive, scripted_server
@@ -54,7 +60,7 @@ def test_weights_are_read_too(fabric, tmp_path):
 
 
 def test_a_wrong_lid_fails_the_probe_and_falls_back(connect, monkeypatch):
-    monkeypatch.setattr(wire, "read_lids", lambda read, count: read(2) and [4])
+    monkeypatch.setattr(protocol, "read_lids", lambda read, count: read(2) and [4])
     with connect({"a": infiniband(2)}, {"b": infiniband(3)}) as client:
         assert (client.transport, "is silent" in client.fallback_reason) == ("tcp", True)
 

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from slotwise.rdma import ExpertClient, ExpertServer, VerbsServerParams, WeightServer
-from slotwise.rdma.formats.wire import VerbsClientParams
+from slotwise.rdma.protocol import VerbsClientParams
 from slotwise.rdma.server.exports import Export
 from slotwise.rdma.transport.memory import Memory, own_pages
 from slotwise.rdma.transport.verbs import devices, pyverbs_api

@@ -8,7 +8,7 @@ import torch
 from tests import sweep
 from tests.serving.architectures import VOCAB
 from tests.serving.cli.words import save_tokenizer, text_of
-from tests.serving.models.test_features import model_of
+from tests.serving.hf.test_features import model_of
 
 MODELS = [
     "deepseek_v2", "deepseek_v3", "gpt_oss", "gemma4_text:shared", "gemma3n_text", "llama4_text",

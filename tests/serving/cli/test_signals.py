@@ -8,7 +8,7 @@ import pytest
 from slotwise.kvcache import KvCacheError
 from slotwise.serving import Engine
 from slotwise.serving.cli.detokenize import Answer
-from slotwise.serving.engine.runner import Runner
+from slotwise.serving.engine.model_runner import Runner
 from tests.serving.cli.words import text_of
 from tests.serving.tiny import alone
 

@@ -12,7 +12,7 @@ from bench.judge import are_greedy
 from ptx_emulator import Graph, counted
 from ptx_emulator.graphs import is_a_launch
 from slotwise.serving import Engine
-from slotwise.serving.models.pool import new_pool
+from slotwise.serving.hf.pool import new_pool
 from tests.conftest import EMULATED, HAS_GPU
 from tests.memory import bytes_held
 from tests.serving.tiny import alone, random_prompts, tiny_model

@@ -7,8 +7,8 @@ import torch
 
 from slotwise.kvcache import DecodeGraph
 from slotwise.serving import Engine, Request
-from slotwise.serving.engine.drafting import DraftPolicy, cost_on_a_cpu, cost_on_a_gpu
 from slotwise.serving.engine.report import Progress
+from slotwise.serving.engine.spec_decode import DraftPolicy, cost_on_a_cpu, cost_on_a_gpu
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
 FEW_WORDS = 5  # so that drafts are often right, and often wrong

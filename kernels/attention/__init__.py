@@ -1,0 +1,1 @@
+"""The parts of attention that FlashInfer's kernels leave to us."""

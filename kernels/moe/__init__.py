@@ -1,0 +1,1 @@
+"""Kernels for a mixture-of-experts layer whose experts may be quantised."""

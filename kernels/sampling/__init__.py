@@ -1,0 +1,1 @@
+"""Kernels for sampling and for speculative decoding."""

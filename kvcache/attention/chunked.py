@@ -1,0 +1,105 @@
+"""Chunked attention as plain causal attention, over rows that are cut at the chunks' edges."""
+
+from typing import cast
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.paging.csr import last_page_length_torch
+from slotwise.kernels.paging.padding import live_requests_torch
+from slotwise.kvcache import transfer
+from slotwise.kvcache.attention.backend import Backend, Resources
+from slotwise.kvcache.attention.batch import Batch
+from slotwise.kvcache.attention.pools import Pools
+from slotwise.kvcache.attention.spec import Layer, Scales
+from slotwise.kvcache.metadata import FlashInferKvMetadata
+
+
+def cut_at_chunks(batch: Batch, layer: Layer, resources: Resources) -> Batch:
+    """The same queries, in rows that each lie within one chunk."""
+    chunk = cast(int, layer.spec.chunk)
+    return _cut_decode(batch, chunk, resources) if batch.is_decode else _cut_ragged(batch, chunk)
+
+
+def _cut_ragged(batch: Batch, chunk: int) -> Batch:
+    """Each row becomes its past chunks, with no queries, then a row for each later chunk.
+
+    So the list of pages stands as it is. The host works the rest out if it can, since FlashInfer
+    plans some prompts there.
+    """
+    page_size, is_known = batch.metadata.page_size, batch.is_prefill and batch.exact
+    if is_known:
+        starts, lengths = map(torch.from_numpy, batch.on_host())
+    else:
+        _, starts = live_requests_torch(batch.qo_indptr, batch.num_tokens)
+        lengths = batch.metadata.lengths().long()
+    most_queries = batch.max_query_len if batch.is_prefill else batch.num_tokens
+    nth = torch.arange(2 + ceil_div(max(most_queries, 1) - 1, chunk), device=starts.device)
+    past = (lengths - starts.diff()).clamp(min=0)[:, None] // chunk * chunk
+    ends = torch.minimum(past + nth * chunk, lengths[:, None])
+    keys = pad(ends, (1, 0)).diff().flatten()
+    end_queries = starts[1:, None] - (lengths[:, None] - ends)
+    qo_indptr = pad(torch.maximum(end_queries, starts[:-1, None]).flatten(), (1, 0))
+    indptr = pad(ceil_div(keys, page_size).cumsum(0), (1, 0))
+    arrays = torch.cat([qo_indptr, indptr, last_page_length_torch(keys, page_size)]).int()
+
+    known: dict[str, np.ndarray | None]
+    if is_known:
+        arrays = transfer.upload(arrays.numpy(), batch.qo_indptr.device)
+        known = {"qo_indptr_cpu": qo_indptr.numpy(), "lengths_cpu": keys.numpy()}
+    else:  # only the sum of these bounds matters
+        bounds = np.pad(batch.lengths_cpu, (0, len(keys) - batch.num_rows))
+        known = {"qo_indptr_cpu": None, "lengths_cpu": bounds}
+    qo_indptr, indptr, last_page_len = arrays.split(len(qo_indptr))
+    metadata = FlashInferKvMetadata(
+        indptr, batch.metadata.paged_kv_indices, last_page_len, page_size
+    )
+    return batch.unplanned(metadata=metadata, qo_indptr=qo_indptr, **known)
+
+
+def _cut_decode(batch: Batch, chunk: int, resources: Resources) -> Batch:
+    """A row for each query, since a row's drafts may lie in two chunks. `Chunked` fills it."""
+    page_size, queries = batch.metadata.page_size, batch.num_tokens
+    indices = batch.metadata.paged_kv_indices
+    pages = min(queries * (chunk // page_size), batch.max_query_len * len(indices))
+    sizes = [queries + 1, queries + 1, queries, pages]
+    # Batches that take turns with one set of CSR buffers can do so with these too.
+    memory = resources.workspaces[chunk, indices.data_ptr()].at_least(4 * sum(sizes))
+    qo_indptr, indptr, last_page_len, indices = memory.view(torch.int32)[: sum(sizes)].split(sizes)
+    return batch.unplanned(
+        metadata=FlashInferKvMetadata(indptr, indices, last_page_len, page_size),
+        qo_indptr=qo_indptr,
+        qo_indptr_cpu=np.arange(queries + 1),
+        lengths_cpu=np.minimum(batch.lengths_cpu, chunk).repeat(batch.max_query_len),
+        exact=False,
+        max_kv_len=batch.max_kv_len and min(batch.max_kv_len, chunk),
+    )
+
+
+class Chunked(Backend):
+    """Serves one batch, through the backend that was chosen for its cut rows."""
+
+    def __init__(self, layer: Layer, resources: Resources, cut: Batch, inner: Backend) -> None:
+        super().__init__(layer, resources)
+        self._cut, self._inner = cut, inner
+
+    def _prepare(self, batch: Batch) -> None:
+        if batch.is_decode:
+            layer, cut = self._layer, self._cut
+            write = self._resources.kernels.write_chunk_csr
+            arguments = layer.page_size, layer.spec.chunk, cut.metadata.arrays, cut.qo_indptr
+            write(batch.metadata.arrays, *arguments)
+        self._inner.prepare(self._cut)
+
+    def _run(
+        self,
+        batch: Batch,
+        q: torch.Tensor,
+        pools: Pools,
+        scales: Scales,
+        out: torch.Tensor,
+        lse: torch.Tensor | None,
+    ) -> None:
+        self._inner.run(self._cut, q, pools, scales._replace(sinks=None), out, lse)

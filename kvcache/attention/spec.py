@@ -1,0 +1,172 @@
+"""What attention is told about a kind of layer."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+
+from slotwise.kernels.paging.append import FP8
+from slotwise.kvcache.checks import (
+    FLOAT_DTYPES,
+    check_tensor,
+    one_of,
+    positive_number,
+    true_or_false,
+    whole_number,
+)
+
+LAYOUTS = ("NHD", "HND")
+MAX_HEADS = MAX_HEAD_DIM = 1 << 14
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A layer's keys and values, and how far its queries see. Equal layers share a plan.
+
+    A latent layer stores one vector a token, which is its key. Its value is that vector's first
+    `v_head_dim` numbers, and its queries come with the key's projection folded in.
+
+    >>> LayerSpec(1, 512 + 64, v_head_dim=512, latent=True).numbers_per_token
+    576
+    """
+
+    num_kv_heads: int
+    head_dim: int
+    window: int | None = None  # keys that a query sees, its own included
+    soft_cap: float | None = None
+    v_head_dim: int | None = None  # None: as `head_dim`
+    sinks: bool = False  # each query head has one more logit, which has no value
+    chunk: int | None = None  # a query sees the keys with its own `position // chunk`
+    latent: bool = False
+    shares_kv_with: int | None = None  # the layer whose K and V it reads; it stores none
+
+    def __post_init__(self) -> None:
+        def optional(name: str, *limits: int) -> int | None:
+            value = getattr(self, name)
+            return None if value is None else whole_number(name, value, *limits)
+
+        vars(self).update(  # as plain Python values, whatever they came as
+            num_kv_heads=whole_number("num_kv_heads", self.num_kv_heads, 1, MAX_HEADS),
+            head_dim=whole_number("head_dim", self.head_dim, 1, MAX_HEAD_DIM),
+            window=optional("window", 1),
+            soft_cap=None if self.soft_cap is None else positive_number("soft_cap", self.soft_cap),
+            v_head_dim=optional("v_head_dim", 1, MAX_HEAD_DIM),
+            sinks=true_or_false("sinks", self.sinks),
+            chunk=optional("chunk", 1),
+            latent=true_or_false("latent", self.latent),
+            shares_kv_with=optional("shares_kv_with", 0),
+        )
+        if self.window and self.chunk:
+            raise ValueError("a layer has a window or a chunk, not both")
+        if self.latent:
+            if self.num_kv_heads != 1:
+                raise ValueError(f"a latent layer has one KV head, not {self.num_kv_heads}")
+            if self.v_head_dim is None or self.v_head_dim > self.head_dim:
+                raise ValueError(
+                    "a latent layer needs v_head_dim, the size of its latent. head_dim is that "
+                    "plus the size of its rotary key"
+                )
+        elif self.v_head_dim == self.head_dim:
+            vars(self)["v_head_dim"] = None
+
+    @property
+    def v_dim(self) -> int:
+        return self.v_head_dim or self.head_dim
+
+    @property
+    def reach(self) -> int | None:
+        """The most keys that a query sees; None for all."""
+        return self.window or self.chunk
+
+    @property
+    def numbers_per_token(self) -> int:
+        """What the layer adds to a pool."""
+        if self.shares_kv_with is not None:
+            return 0
+        return self.num_kv_heads * (self.head_dim + (0 if self.latent else self.v_dim))
+
+    def for_attention(self) -> Self:
+        """Without what only a cache needs, so that a layer and its source share a plan."""
+        return self if self.shares_kv_with is None else replace(self, shares_kv_with=None)
+
+
+class Layer(NamedTuple):
+    """All that a plan fixes."""
+
+    spec: LayerSpec
+    num_qo_heads: int
+    page_size: int
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    layout: str
+    causal: bool = True  # False: a query also sees its row's later keys
+
+    @property
+    def group_size(self) -> int:
+        return self.num_qo_heads // self.spec.num_kv_heads
+
+    @property
+    def page_shapes(self) -> list[tuple[int, int, int]]:
+        return page_shapes(self.spec, self.page_size, self.layout)
+
+
+class Scales(NamedTuple):
+    """Given to each run, so layers that differ only in these share a plan."""
+
+    softmax: float
+    k: float = 1.0  # the pool holds k / this
+    v: float = 1.0
+    sinks: torch.Tensor | None = None  # [query heads]
+
+    @classmethod
+    def checked(cls, layer: Layer, scale: float | None, k_scale: float, v_scale: float) -> Self:
+        check_pool_scales(layer.kv_dtype, k_scale, v_scale)
+        v_scale = k_scale if layer.spec.latent else v_scale  # its values are stored as keys
+        scale = 1 / math.sqrt(layer.spec.head_dim) if scale is None else scale
+        return cls(positive_number("scale", scale), float(k_scale), float(v_scale))
+
+
+def checked_qo_heads(num_qo_heads: int, spec: LayerSpec) -> int:
+    heads = whole_number("num_qo_heads", num_qo_heads, 1, MAX_HEADS)
+    if heads % spec.num_kv_heads:
+        raise ValueError(
+            f"num_qo_heads ({heads}) is no multiple of num_kv_heads ({spec.num_kv_heads})"
+        )
+    return heads
+
+
+def check_storage(dtype: torch.dtype, kv_dtype: torch.dtype | None, layout: str) -> None:
+    one_of("dtype", dtype, FLOAT_DTYPES)
+    one_of("kv_dtype", kv_dtype, (None, dtype, FP8))
+    one_of("layout", layout, LAYOUTS)
+
+
+def check_new_values(
+    spec: LayerSpec, v: torch.Tensor | None, tokens: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    if not spec.latent:
+        check_tensor("v", v, (tokens, spec.num_kv_heads, spec.v_dim), (dtype,), device)
+    elif v is not None:
+        raise ValueError("a latent layer's values are part of its k, so v must be None")
+
+
+def check_pool_scales(kv_dtype: torch.dtype, k_scale: float, v_scale: float) -> None:
+    for name, scale in ("k_scale", k_scale), ("v_scale", v_scale):
+        if positive_number(name, scale) != 1 and kv_dtype != FP8:
+            raise ValueError(f"{name} applies only with kv_dtype={FP8}")
+
+
+def check_sinks(layer: Layer, sinks: torch.Tensor | None, device: torch.device) -> None:
+    if layer.spec.sinks != (sinks is not None):
+        given = "no sinks were" if sinks is None else "sinks were"
+        raise ValueError(f"the layer's spec has sinks={layer.spec.sinks}, but {given} given")
+    if sinks is not None:
+        check_tensor("sinks", sinks, (layer.num_qo_heads,), FLOAT_DTYPES, device)
+
+
+def page_shapes(spec: LayerSpec, page_size: int, layout: str) -> list[tuple[int, int, int]]:
+    """Of a page of K and a page of V; of a latent layer, K's alone."""
+    outer = (page_size, spec.num_kv_heads) if layout == "NHD" else (spec.num_kv_heads, page_size)
+    k_shape, v_shape = (*outer, spec.head_dim), (*outer, spec.v_dim)
+    return [k_shape] if spec.latent else [k_shape, v_shape]

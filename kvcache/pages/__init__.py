@@ -1,1 +1,0 @@
-"""Which request holds which pages. It knows no keys or values."""

@@ -1,1 +1,0 @@
-"""Bytes on disk and on the wire. Nothing here opens a socket."""

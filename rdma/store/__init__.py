@@ -1,0 +1,1 @@
+"""What a server holds: expert stores, with their manifests, records and shards."""

@@ -1,1 +1,0 @@
-"""`attach`: transformers' own `generate()` on the paged cache."""

@@ -1,0 +1,1 @@
+"""Inspects a transformers model, routes its attention to the paged cache, and has `attach`."""

@@ -1,1 +1,0 @@
-"""What a transformers model needs, and how its attention reaches a step."""

@@ -1,0 +1,1 @@
+"""`load_model`: resident and streamed experts, weights from a server, and LoRA adapters."""

@@ -1,1 +1,0 @@
-"""Models whose weights, experts or adapters come from a server."""
