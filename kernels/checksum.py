@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import Launcher, ceil_div, launch
 
 # These are signed, because torch has no arithmetic on uint64.
 _STRIDE = tl.constexpr(0x9E3779B97F4A7C15 - 2**64)
@@ -33,6 +33,7 @@ def _checksum(words, total, count: tl.int64, BLOCK: tl.constexpr):
     tl.atomic_add(total, tl.sum(tl.where(places < count, x, 0)), sem="relaxed")
 
 
+@Launcher
 def checksum(raw: torch.Tensor) -> torch.Tensor:
     """`[1]` in int64, for contiguous uint8 that is not empty."""
     words, total = _words(raw), raw.new_zeros(1, dtype=torch.int64)
@@ -43,6 +44,7 @@ def checksum(raw: torch.Tensor) -> torch.Tensor:
     return total
 
 
+@checksum.twin
 def checksum_torch(raw: torch.Tensor) -> torch.Tensor:
     def fold(x: torch.Tensor, bits: int) -> torch.Tensor:
         return x ^ (x >> bits) & ((1 << 64 - bits) - 1)

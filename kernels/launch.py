@@ -1,10 +1,15 @@
 """Where a kernel may run, and the one way that kernels are launched."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 import triton
 import triton.language as tl
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def interpreting() -> bool:
@@ -27,6 +32,28 @@ def choose(kernels: str, device: torch.device) -> str:
             "before triton or transformers is first imported"
         )
     return kernels
+
+
+class Launcher(Generic[Arguments, Result]):
+    """Pairs a function that launches Triton kernels with its twin, which does the same in torch.
+
+    Calling it runs the kernels. `append.using(kernels)` is whichever of the two `choose` named.
+    """
+
+    def __init__(self, function: Callable[Arguments, Result]) -> None:
+        update_wrapper(self, function)
+        self._function = function
+        self.functions = {"triton": function}
+
+    def twin(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        self.functions["torch"] = function
+        return function
+
+    def using(self, kernels: str) -> Callable[Arguments, Result]:
+        return self.functions[kernels]
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return self._function(*args, **kwargs)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

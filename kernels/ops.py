@@ -8,8 +8,9 @@ import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from slotwise.kernels.launch import choose
-from slotwise.kernels.paging.csr import Csr, DenseRows, empty_csr
-from slotwise.kernels.sets import KERNEL_SETS
+from slotwise.kernels.paging.append import append as append_launcher
+from slotwise.kernels.paging.csr import Csr, DenseRows, empty_csr, write_csr
+from slotwise.kernels.paging.locate import locate as locate_launcher
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -56,7 +57,7 @@ def build_csr(
         lengths = lengths.clone().pin_memory().to(page_table.device, non_blocking=True)
     csr = empty_csr(len(page_table), page_table.numel(), page_table.device)
     rows = DenseRows(page_table, lengths, page_size, capacity)
-    KERNEL_SETS[choose(kernels, page_table.device)].write_csr(rows, csr)
+    write_csr.using(choose(kernels, page_table.device))(rows, csr)
     return csr
 
 
@@ -72,8 +73,9 @@ def locate(
 ) -> torch.Tensor:
     if not len(last_page_len):
         raise ValueError("there are no rows")
-    arrays = (array.contiguous() for array in (qo_indptr, indptr, indices, last_page_len))
-    return KERNEL_SETS[choose(kernels, indices.device)].locate(*arrays, page_size, num_tokens)
+    arrays = qo_indptr.contiguous(), indptr.contiguous(), indices.contiguous()
+    find = locate_launcher.using(choose(kernels, indices.device))
+    return find(*arrays, last_page_len.contiguous(), page_size, num_tokens)
 
 
 @_operator(lambda *_: None, mutates_args=("k_pages", "v_pages"))
@@ -87,5 +89,5 @@ def append(
     v_scale: float,
     kernels: str,
 ) -> None:
-    chosen = KERNEL_SETS[choose(kernels, k.device)]
-    chosen.append(k, v, places.contiguous(), k_pages, v_pages, k_scale, v_scale)
+    write = append_launcher.using(choose(kernels, k.device))
+    write(k, v, places.contiguous(), k_pages, v_pages, k_scale, v_scale)

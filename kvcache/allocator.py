@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.paging.fork import share_pages
+from slotwise.kernels.paging.release import expire, truncate
 from slotwise.kernels.paging.slot_table import MAX_STOP_TOKENS, SlotTable, widened
-from slotwise.kernels.sets import KernelSet
 from slotwise.kvcache.checks import true_or_false, whole_number
 from slotwise.kvcache.errors import KvCacheError
 from slotwise.kvcache.state import CopyIfShared, PageState
@@ -28,7 +29,7 @@ class PageAllocator:
         self,
         tables: list[SlotTable],
         step_pages: int,
-        kernels: KernelSet,
+        kernels: str,
         copy_if_shared: CopyIfShared,
     ) -> None:
         self.device, self.page_size = tables[0].positions.device, tables[0].page_size
@@ -142,7 +143,7 @@ class PageAllocator:
             slots = upload(list(state.ids.slots.values()), self.device)
             for table in state.tables:
                 if table.expires:
-                    self.kernels.expire(table, slots)
+                    expire.using(self.kernels)(table, slots)
             state.bounds.catch_up()
 
     def stop_when(
@@ -201,7 +202,7 @@ class PageAllocator:
         state.epoch += 1
         for table, group, own in zip(state.tables, state.bounds.groups, pages, strict=True):
             first = group.first_pages[slot] = ceil_div(length, self.page_size) - len(own)
-            self.kernels.share_pages(table, own, table.page_table[slot, first:])
+            share_pages.using(self.kernels)(table, own, table.page_table[slot, first:])
             if table.expires:
                 table.first_pages[slot].fill_(first)
         state.table.positions[slot].fill_(length)
@@ -222,6 +223,6 @@ class PageAllocator:
         else:
             on_device = upload(slots, self.device)
         for table in reversed(state.tables):
-            self.kernels.truncate(table, on_device, length)
+            truncate.using(self.kernels)(table, on_device, length)
         for slot in slots:
             state.bounds.shrink(slot, length)

@@ -6,8 +6,8 @@ import torch
 
 from slotwise.kernels import ops
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.paging.chunk_csr import write_chunk_csr
 from slotwise.kernels.paging.csr import Csr, empty_csr
-from slotwise.kernels.sets import KernelSet
 from slotwise.kvcache.checks import INDEX_DTYPES, INT32_MAX, check_tensor, whole_number
 from slotwise.kvcache.errors import ClosedMetadata
 
@@ -132,7 +132,7 @@ class DraftMetadata(FlashInferKvMetadata):
     """
 
     def __init__(
-        self, requests: FlashInferKvMetadata, drafts: int, longest: int, kernels: KernelSet
+        self, requests: FlashInferKvMetadata, drafts: int, longest: int, kernels: str
     ) -> None:
         super().__init__(*requests.arrays, requests.page_size)
         self._drafts, self._longest, self._kernels = drafts, longest, kernels
@@ -147,7 +147,7 @@ class DraftMetadata(FlashInferKvMetadata):
                 raise ValueError(f"the drafts could list {listed:,} pages, more than int32 counts")
             with torch.inference_mode(False):
                 self._by_draft = empty_csr(rows, listed, indices.device)
-        self._kernels.write_chunk_csr(by_request, self.page_size, INT32_MAX, self._by_draft)
+        write_chunk_csr.using(self._kernels)(by_request, self.page_size, INT32_MAX, self._by_draft)
         return self._by_draft
 
     def close(self) -> None:

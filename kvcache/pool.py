@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from slotwise.kernels.launch import ceil_div
-from slotwise.kernels.paging.append import FP8, as_bytes
+from slotwise.kernels.paging.append import FP8, append, as_bytes
+from slotwise.kernels.paging.fork import copy_if_shared
+from slotwise.kernels.paging.gather import gather
 from slotwise.kernels.paging.slot_table import SlotTable
-from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.attention.csr_attention import CsrAttention
 from slotwise.kvcache.attention.pools import Pools, token_major
@@ -49,7 +50,7 @@ class Pool:
         self.groups, self.specs, self.page_size = groups, groups.specs, groups.page_size
         self.num_layers = len(self.specs)
         self.dtype, self.device, self.layout = dtype, device, layout
-        self.kernels = KERNEL_SETS[kernels]
+        self.kernels = kernels
         self.attention = CsrAttention(device, decode, kernels, cascade)
         k_scales = _per_layer("k_scale", scales[0], self.num_layers, kv_dtype)
         v_scales = _per_layer("v_scale", scales[1], self.num_layers, kv_dtype)
@@ -89,18 +90,18 @@ class Pool:
         check_sinks(layer, sinks, self.device)
         if k is not None:
             pools = k_pages, None if v is None else v_pages
-            self.kernels.append(k, v, places, *pools, scales.k, scales.v, self._flags[index])
+            append.using(self.kernels)(k, v, places, *pools, scales.k, scales.v, self._flags[index])
         return self.attention.run(batch, layer, q, self.pages[index], scales, sinks=sinks)
 
     def read(self, layer: int, pages: torch.Tensor, length: int) -> tuple[torch.Tensor, ...]:
-        stored = self.kernels.gather(*self._tokens[layer], pages, length)
+        stored = gather.using(self.kernels)(*self._tokens[layer], pages, length)
         if self.tensor.dtype != FP8:
             return stored
         return tuple(x.to(self.dtype) * s for x, s in zip(stored, self.scales[layer], strict=True))
 
     def copy_if_shared(self, group: int, table: SlotTable, slot: int, index: int) -> None:
         for planes in self._planes[group]:
-            self.kernels.copy_if_shared(table, slot, index, planes)
+            copy_if_shared.using(self.kernels)(table, slot, index, planes)
 
     def copy_from(
         self, source: "Pool", group: int, old_pages: torch.Tensor, new_pages: torch.Tensor

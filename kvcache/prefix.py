@@ -6,6 +6,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 
+from slotwise.kernels.paging.fork import share_pages
+from slotwise.kernels.paging.release import drop_pages
 from slotwise.kernels.paging.slot_table import SlotTable
 from slotwise.kvcache.cache import PagedKvCache, parts_of
 from slotwise.kvcache.eviction_queue import EvictionQueue
@@ -168,7 +170,7 @@ class PrefixIndex:
         table, handles = state.tables[group], [held.vacant_handles.pop() for _ in serials]
         columns, targets = upload([list(serials), handles], allocator.device).long()
         pages = held.page_of.new_empty(len(serials))
-        allocator.kernels.share_pages(table, table.page_table[slot, columns], pages)
+        share_pages.using(allocator.kernels)(table, table.page_table[slot, columns], pages)
         held.page_of.index_copy_(0, targets, pages)
         held.own_counts.index_add_(0, pages, torch.ones_like(pages))
         held.handles.update(zip(serials.values(), handles, strict=True))
@@ -187,4 +189,4 @@ class PrefixIndex:
                     held.queue.remove(serial)
                     self._tree.prune(serial)
                 held.own_counts.index_add_(0, pages, torch.full_like(pages, -1))
-                self._allocator.kernels.drop_pages(table, pages)
+                drop_pages.using(self._allocator.kernels)(table, pages)

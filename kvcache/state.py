@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.paging.fork import replace_if_shared
 from slotwise.kernels.paging.slot_table import SlotTable
-from slotwise.kernels.sets import KernelSet
 from slotwise.kvcache.decode_rows import DecodeRows
 from slotwise.kvcache.eviction_queue import EvictionQueue
 from slotwise.kvcache.host_bounds import HostBounds
@@ -32,7 +32,7 @@ class PageState:
         self,
         tables: list[SlotTable],
         step_pages: int,
-        kernels: KernelSet,
+        kernels: str,
         copy_if_shared: CopyIfShared,
     ) -> None:
         self.tables = tables  # one for each layer group
@@ -70,7 +70,7 @@ class PageState:
         """Only full pages stay shared, so that a step never has to copy."""
         for group, table in enumerate(self.tables):
             self._copy_if_shared(group, table, slot, index)
-            self._kernels.replace_if_shared(table, slot, index)
+            replace_if_shared.using(self._kernels)(table, slot, index)
 
     @torch.inference_mode(False)
     def rebuild(self) -> None:

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 import torch
 
+from slotwise.kernels.paging.release import retire, rollback
 from slotwise.kernels.paging.slot_table import SlotTable
-from slotwise.kernels.sets import KernelSet
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch
 from slotwise.kvcache.checks import INDEX_DTYPES, check_tensor
@@ -50,7 +50,7 @@ def _listed_keys(
     return lengths - table.reach.first_page(lengths - counts, table.page_size) * table.page_size
 
 
-def _for_callers(batch: Batch, table: SlotTable, kernels: KernelSet) -> FlashInferKvMetadata:
+def _for_callers(batch: Batch, table: SlotTable, kernels: str) -> FlashInferKvMetadata:
     """Attention takes a request's drafts as one row. Callers see a row for each."""
     if batch.is_prefill or batch.max_query_len == 1:
         return batch.metadata
@@ -128,7 +128,7 @@ class Step:
         accepted = self._one_a_row("accepted", accepted)
         with state:
             state.bounds.exact[self._advance.slots] = False
-            self._in_each_group(self._stepper.kernels.rollback, accepted)
+            self._in_each_group(rollback.using(self._stepper.kernels), accepted)
             self._rolled_back = True
 
     def retire(self, sampled: torch.Tensor) -> None:
@@ -141,7 +141,7 @@ class Step:
         with state:
             state.epoch += 1
             state.bounds.exact[self._advance.slots] = False
-            self._in_each_group(self._stepper.kernels.retire, sampled)
+            self._in_each_group(retire.using(self._stepper.kernels), sampled)
 
     def _in_each_group(self, kernel: Callable[..., None], values: torch.Tensor) -> None:
         advance = self._advance

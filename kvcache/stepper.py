@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.paging.release import expire
 from slotwise.kernels.paging.slot_table import SlotTable
-from slotwise.kernels.paging.step import StepArrays
-from slotwise.kernels.sets import KernelSet
+from slotwise.kernels.paging.step import StepArrays, advance
 from slotwise.kvcache.checks import whole_number
 from slotwise.kvcache.errors import KvCacheError
 from slotwise.kvcache.state import PageState
@@ -29,7 +29,7 @@ class Advance(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, state: PageState, kernels: KernelSet) -> None:
+    def __init__(self, state: PageState, kernels: str) -> None:
         self.device, self.page_size = state.table.positions.device, state.table.page_size
         self.kernels = kernels
         self._state = state
@@ -130,7 +130,7 @@ class Stepper:
     def _launch_step(self, tables: list[SlotTable], arrays: list[StepArrays], longest: int) -> None:
         for table in tables:
             if table.expires:
-                self.kernels.expire(table, arrays[0].slots)
+                expire.using(self.kernels)(table, arrays[0].slots)
         room = reduce(torch.minimum, (table.free_count for table in tables))
         for table, own in zip(tables[::-1], arrays[::-1], strict=True):
-            self.kernels.step(table, own, room, longest)
+            advance.using(self.kernels)(table, own, room, longest)

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 # Each part may import only itself and those before it.
 LAYERS = {
     "kernels": [
-        "launch", "checksum", "paging", "planning", "sampling", "moe", "attention", "sets", "ops",
+        "launch", "checksum", "paging", "planning", "sampling", "moe", "attention", "ops",
     ],
     "kvcache": [
         "errors", "checks", "transfer", "capture", "sizes", "metadata", "attention", "flashinfer",

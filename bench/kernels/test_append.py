@@ -9,7 +9,7 @@ from bench.compare import OURS
 from bench.kernels.batches import PagedBatch
 from bench.kernels.setting import HEADS, KERNELS, each_mode, sides
 from bench.peers import PAGE_SIZE
-from slotwise.kernels.sets import KERNEL_SETS
+from slotwise.kernels.paging.append import append
 from slotwise.kvcache import append_kv
 
 shapes = pytest.mark.shapes(
@@ -55,13 +55,13 @@ def test_append(measure, device, shape, side, mode):
     new = NewTokens(shape, device)
     is_right, target = new.are_stored, 1
     if side == OURS:
-        call = partial(KERNEL_SETS[KERNELS].append, *new.kv, new.slot_mapping, *new.batch.pages)
+        call = partial(append.using(KERNELS), *new.kv, new.slot_mapping, *new.batch.pages)
     elif side == "copy":
         call, is_right = partial(torch.zeros_like(new.kv).copy_, new.kv), new.kv.equal
         target = 1.11 if mode == "graph" and len(new.k) >= 16384 else None
     else:
-        locate, append = new.by_flashinfer()
-        call = partial(append, locate())
+        locate, store = new.by_flashinfer()
+        call = partial(store, locate())
     counted = {"nbytes": 2 * new.kv.nbytes, "target": target}
     measure(call, is_right, reset=new.empty_the_pool, in_graph=mode == "graph", **counted)
 
@@ -76,10 +76,10 @@ def test_append_kv(measure, device, shape, side, mode):
     if side == OURS:
         call = partial(append_kv, *new.kv, batch.pages, batch.metadata, batch.qo_indptr)
     else:
-        locate, append = new.by_flashinfer()
+        locate, store = new.by_flashinfer()
 
         def call():
-            append(locate())
+            store(locate())
 
     counted = {"nbytes": 2 * new.kv.nbytes, "target": 1}
     measure(call, new.are_stored, reset=new.empty_the_pool, in_graph=mode == "graph", **counted)

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import Launcher, ceil_div, launch
 from slotwise.kernels.paging.append import tile
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -34,6 +34,7 @@ def _apply_sinks(
     tl.store(out, (tl.load(out, wanted).to(tl.float32) * kept).to(out.dtype.element_ty), wanted)
 
 
+@Launcher
 def apply_sinks(out: torch.Tensor, log2_sums: torch.Tensor, sinks: torch.Tensor) -> None:
     """Scale `out`, `[tokens, heads, dim]`, in place. It and `log2_sums` are contiguous."""
     tokens, heads, head_dim = out.shape
@@ -45,5 +46,6 @@ def apply_sinks(out: torch.Tensor, log2_sums: torch.Tensor, sinks: torch.Tensor)
     )  # fmt: skip
 
 
+@apply_sinks.twin
 def apply_sinks_torch(out: torch.Tensor, log2_sums: torch.Tensor, sinks: torch.Tensor) -> None:
     out.mul_(torch.sigmoid(log2_sums.clamp(min=-1e30) / LOG2_E.value - sinks)[..., None])

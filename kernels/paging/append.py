@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import IS_COMPILED, ceil_div, launch
+from slotwise.kernels.launch import IS_COMPILED, Launcher, ceil_div, launch
 
 FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
@@ -98,6 +98,7 @@ def as_bytes(pages: torch.Tensor) -> torch.Tensor:
     return pages.view(torch.uint8) if pages.dtype == FP8 else pages
 
 
+@Launcher
 def append(
     k: torch.Tensor,
     v: torch.Tensor | None,
@@ -138,6 +139,7 @@ def _in_even_pieces(latents: torch.Tensor) -> torch.Tensor:
     return latents.view(*outer, size // piece, piece)
 
 
+@append.twin
 def append_torch(
     k: torch.Tensor,
     v: torch.Tensor | None,

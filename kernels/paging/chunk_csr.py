@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import Launcher, ceil_div, launch
 from slotwise.kernels.paging.csr import Csr, last_page_length, last_page_length_torch
 
 _BLOCK = 1024
@@ -68,6 +68,7 @@ def _write_chunk_csr(
         done += BLOCK
 
 
+@Launcher
 def write_chunk_csr(
     csr: Csr, page_size: int, chunk: int, by_query: Csr, qo_indptr: torch.Tensor | None = None
 ) -> None:
@@ -80,6 +81,7 @@ def write_chunk_csr(
     )  # fmt: skip
 
 
+@write_chunk_csr.twin
 def write_chunk_csr_torch(
     csr: Csr, page_size: int, chunk: int, by_query: Csr, qo_indptr: torch.Tensor | None = None
 ) -> None:

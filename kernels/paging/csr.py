@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, lanes_per_row, launch
+from slotwise.kernels.launch import Launcher, ceil_div, lanes_per_row, launch
 
 MAX_TOKENS_PER_ROW = 64
 _ROW_BLOCK = 1024
@@ -153,6 +153,7 @@ def _write_csr(
             tl.store(places + row.to(tl.int64) * new_tokens + token, place, token < new_tokens)
 
 
+@Launcher
 def write_csr(
     rows: DenseRows,
     csr: Csr,
@@ -180,6 +181,7 @@ def write_csr(
     )  # fmt: skip
 
 
+@write_csr.twin
 def write_csr_torch(
     rows: DenseRows,
     csr: Csr,

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import Launcher, ceil_div, launch
 from slotwise.kernels.paging.append import as_bytes
 from slotwise.kernels.paging.slot_table import SlotTable
 
@@ -24,12 +24,14 @@ def _share_pages(pages, holder, ref_counts, count, BLOCK: tl.constexpr):
     tl.atomic_add(ref_counts + page, 1, index < count, sem="relaxed")
 
 
+@Launcher
 def share_pages(table: SlotTable, pages: torch.Tensor, holder: torch.Tensor) -> None:
     """Copy the distinct ids in `pages` to the start of `holder`, with one more reference each."""
     grid = (ceil_div(len(pages), _PAGE_BLOCK),)
     launch(_share_pages, grid, pages, holder, table.ref_counts, len(pages), BLOCK=_PAGE_BLOCK)
 
 
+@share_pages.twin
 def share_pages_torch(table: SlotTable, pages: torch.Tensor, holder: torch.Tensor) -> None:
     holder[: len(pages)] = pages
     table.ref_counts[pages] += 1
@@ -49,6 +51,7 @@ def _copy_if_shared(
         tl.store(plane + new * PAGE_ELEMENTS + index, contents, index < PAGE_ELEMENTS)
 
 
+@Launcher
 def copy_if_shared(table: SlotTable, slot: int, index: int, planes: torch.Tensor) -> None:
     """If the slot's page `index` has other holders, copy it to the next free page. One must be.
 
@@ -62,6 +65,7 @@ def copy_if_shared(table: SlotTable, slot: int, index: int, planes: torch.Tensor
     )  # fmt: skip
 
 
+@copy_if_shared.twin
 def copy_if_shared_torch(table: SlotTable, slot: int, index: int, planes: torch.Tensor) -> None:
     old = int(table.page_table[slot, index])
     if table.ref_counts[old] > 1:
@@ -83,12 +87,14 @@ def _replace_if_shared(entry, ref_counts, free_stack, free_count):
         tl.store(free_count, top)
 
 
+@Launcher
 def replace_if_shared(table: SlotTable, slot: int, index: int) -> None:
     """Move the slot to the page that `copy_if_shared` has filled, if it filled one."""
     pool = table.ref_counts, table.free_stack, table.free_count
     launch(_replace_if_shared, (1,), table.page_table[slot, index:], *pool, num_warps=1)
 
 
+@replace_if_shared.twin
 def replace_if_shared_torch(table: SlotTable, slot: int, index: int) -> None:
     old = int(table.page_table[slot, index])
     if table.ref_counts[old] > 1:

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import Launcher, ceil_div, launch
 from slotwise.kernels.paging.append import as_bytes, tile
 
 
@@ -24,6 +24,7 @@ def _gather(
     tl.store(found + vector * HEAD_DIM + dim, tl.load(pool + source, wanted), wanted)
 
 
+@Launcher
 def gather(
     k_pages: torch.Tensor, v_pages: torch.Tensor, pages: torch.Tensor, length: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -43,6 +44,7 @@ def _gather_one(pool: torch.Tensor, pages: torch.Tensor, length: int) -> torch.T
     return found
 
 
+@gather.twin
 def gather_torch(
     k_pages: torch.Tensor, v_pages: torch.Tensor, pages: torch.Tensor, length: int
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import Launcher, ceil_div, launch
 
 _BLOCK = 256
 
@@ -35,6 +35,7 @@ def _locate(
     tl.store(places + token, place, token < num_tokens)
 
 
+@Launcher
 def locate(
     qo_indptr: torch.Tensor,
     indptr: torch.Tensor,
@@ -54,6 +55,7 @@ def locate(
     return places
 
 
+@locate.twin
 def locate_torch(
     qo_indptr: torch.Tensor,
     indptr: torch.Tensor,

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import launch
+from slotwise.kernels.launch import Launcher, launch
 
 _BLOCK = 1024
 _MOST_PROGRAMS = 256
@@ -65,6 +65,7 @@ def _zero_padding(
         token += tl.num_programs(0)
 
 
+@Launcher
 def zero_padding(out: torch.Tensor, lse: torch.Tensor | None, live_tokens: torch.Tensor) -> None:
     """From token `live_tokens[0]` on, write zeros to a contiguous `out`, and -inf to `lse`."""
     tokens, heads, head_dim = out.shape
@@ -75,6 +76,7 @@ def zero_padding(out: torch.Tensor, lse: torch.Tensor | None, live_tokens: torch
     )  # fmt: skip
 
 
+@zero_padding.twin
 def zero_padding_torch(
     out: torch.Tensor, lse: torch.Tensor | None, live_tokens: torch.Tensor
 ) -> None:

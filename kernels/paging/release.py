@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import Launcher, ceil_div, launch
 from slotwise.kernels.paging.csr import ragged_arange
 from slotwise.kernels.paging.slot_table import MAX_STOP_TOKENS, SlotTable, first_page
 from slotwise.kernels.paging.step import StepArrays
@@ -57,12 +57,14 @@ def _drop_pages(pages, ref_counts, free_stack, free_count, count, BLOCK: tl.cons
     _drop_span(pages, 0, count, ref_counts, free_stack, free_count, BLOCK)
 
 
+@Launcher
 def drop_pages(table: SlotTable, pages: torch.Tensor) -> None:
     """Give up one reference for each entry of `pages`."""
     pool = table.ref_counts, table.free_stack, table.free_count
     launch(_drop_pages, (1,), pages, *pool, len(pages), BLOCK=_BLOCK)
 
 
+@drop_pages.twin
 def drop_pages_torch(table: SlotTable, pages: torch.Tensor) -> None:
     table.ref_counts.index_add_(0, pages, torch.full_like(pages, -1))
     freed, top = pages[table.ref_counts[pages] == 0].unique(), int(table.free_count)
@@ -86,6 +88,7 @@ def _expire(
         tl.store(first_pages + slot, new)
 
 
+@Launcher
 def expire(table: SlotTable, slots: torch.Tensor) -> None:
     """Give up the pages that the slots' next tokens cannot see. A slot of -1 is skipped.
 
@@ -98,6 +101,7 @@ def expire(table: SlotTable, slots: torch.Tensor) -> None:
     )  # fmt: skip
 
 
+@expire.twin
 def expire_torch(table: SlotTable, slots: torch.Tensor) -> None:
     slots = slots[slots >= 0]
     drop_pages_torch(table, out_of_reach(table, slots))
@@ -125,12 +129,14 @@ def _truncate(
     )  # fmt: skip
 
 
+@Launcher
 def truncate(table: SlotTable, slots: torch.Tensor, length: int) -> None:
     """Keep each slot's first `length` tokens, which it has. Zero releases all its pages."""
     arguments = *_shorten_arguments(table), slots, length
     launch(_truncate, (slots.shape[0],), *arguments, PAGE_SIZE=table.page_size, BLOCK=_BLOCK)
 
 
+@truncate.twin
 def truncate_torch(table: SlotTable, slots: torch.Tensor, length: int) -> None:
     for slot in slots.tolist():
         _shorten_torch(table, slot, length)
@@ -161,6 +167,7 @@ def _rollback(
         )  # fmt: skip
 
 
+@Launcher
 def rollback(table: SlotTable, arrays: StepArrays, accepted: torch.Tensor) -> None:
     """Keep `accepted[row]` of the tokens that the latest step gave each active row.
 
@@ -174,6 +181,7 @@ def rollback(table: SlotTable, arrays: StepArrays, accepted: torch.Tensor) -> No
     )  # fmt: skip
 
 
+@rollback.twin
 def rollback_torch(table: SlotTable, arrays: StepArrays, accepted: torch.Tensor) -> None:
     counts = arrays.qo_indptr.diff()
     lengths = arrays.starts + accepted.clamp(min=0).minimum(counts)
@@ -203,6 +211,7 @@ def _retire(
                 )  # fmt: skip
 
 
+@Launcher
 def retire(table: SlotTable, arrays: StepArrays, sampled: torch.Tensor) -> None:
     """Finish each active row that sampled a stop token or is at its stop length."""
     launch(
@@ -214,6 +223,7 @@ def retire(table: SlotTable, arrays: StepArrays, sampled: torch.Tensor) -> None:
     )  # fmt: skip
 
 
+@retire.twin
 def retire_torch(table: SlotTable, arrays: StepArrays, sampled: torch.Tensor) -> None:
     slots, sampled = arrays.slots[arrays.active], sampled[arrays.active]
     stopped = (table.stop_tokens[slots] == sampled[:, None]).any(1) & (sampled >= 0)

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, lanes_per_row, launch
+from slotwise.kernels.launch import Launcher, ceil_div, lanes_per_row, launch
 from slotwise.kernels.paging.csr import Csr, last_page_length, last_page_length_torch, ragged_arange
 from slotwise.kernels.paging.slot_table import SlotTable, first_page
 
@@ -159,7 +159,8 @@ def _assign(
     tl.store(slot_positions + slot, start + end_token - first_token, moves_slot)
 
 
-def step(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest: int) -> None:
+@Launcher
+def advance(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest: int) -> None:
     """Advance the slots of `arrays` and fill in its outputs.
 
     `room` holds how many pages may be taken: the fewest that any layer group has free, so that all
@@ -185,7 +186,8 @@ def step(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest: int)
     )  # fmt: skip
 
 
-def step_torch(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest: int) -> None:
+@advance.twin
+def advance_torch(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest: int) -> None:
     page_size = table.page_size
     slots, is_slot = arrays.slots.clamp(min=0), arrays.slots >= 0
     counts, starts = arrays.qo_indptr.diff(), table.positions[slots]

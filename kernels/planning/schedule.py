@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch.nn.functional import pad
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import Launcher, ceil_div, launch
 from slotwise.kernels.paging.csr import Csr
 from slotwise.kernels.paging.padding import count_live_requests, live_requests_torch
 
@@ -289,6 +289,7 @@ def _write_schedule(
         )
 
 
+@Launcher
 def write_schedule(qo_indptr: torch.Tensor, csr: Csr, schedule: Schedule) -> None:
     """Fill `schedule` in one launch. The arrays are int32 and contiguous."""
     (kv_indptr, _, last_page_len), info = csr, schedule.info
@@ -310,6 +311,7 @@ def write_schedule(qo_indptr: torch.Tensor, csr: Csr, schedule: Schedule) -> Non
     )  # fmt: skip
 
 
+@write_schedule.twin
 def write_schedule_torch(qo_indptr: torch.Tensor, csr: Csr, schedule: Schedule) -> None:
     """The twin of `write_schedule`. It reads nothing back either, so it can be captured."""
     (kv_indptr, _, last_page_len), info, page_size = csr, schedule.info, schedule.page_size

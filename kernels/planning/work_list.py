@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch.nn.functional import pad
 
-from slotwise.kernels.launch import ceil_div, launch
+from slotwise.kernels.launch import Launcher, ceil_div, launch
 from slotwise.kernels.paging.padding import count_live_requests, live_requests_torch
 from slotwise.kernels.planning.schedule import ints_at
 
@@ -224,6 +224,7 @@ def _write_work_list(
     tl.store(ints_at(workspace, stride_at) + block, cut_stride, is_block)
 
 
+@Launcher
 def write_work_list(
     qo_indptr: torch.Tensor,
     kv_indptr: torch.Tensor,
@@ -243,6 +244,7 @@ def write_work_list(
     )  # fmt: skip
 
 
+@write_work_list.twin
 def write_work_list_torch(
     qo_indptr: torch.Tensor,
     kv_indptr: torch.Tensor,

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import launch, power_of_two
+from slotwise.kernels.launch import Launcher, launch, power_of_two
 
 NO_TOKEN = -1
 
@@ -60,6 +60,7 @@ def _accept(
     tl.store(inputs + row * INPUTS, tl.maximum(last, 0), count > 0)
 
 
+@Launcher
 def accept(texts: Texts, drawn: torch.Tensor, active: torch.Tensor) -> Accepted:
     """Extend the first rows of `texts` with what counts of `drawn`, `[rows, draws a row]`.
 
@@ -77,6 +78,7 @@ def accept(texts: Texts, drawn: torch.Tensor, active: torch.Tensor) -> Accepted:
     return accepted
 
 
+@accept.twin
 def accept_torch(texts: Texts, drawn: torch.Tensor, active: torch.Tensor) -> Accepted:
     rows, draws = drawn.shape
     inputs, lengths, max_lengths, stop_tokens, seats = (column[:rows] for column in texts[:-1])

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch, power_of_two
+from slotwise.kernels.launch import Launcher, ceil_div, launch, power_of_two
 from slotwise.kernels.sampling.sample import COLDEST, INF, load_logits
 
 _GROUP, _GROUPS_PER_PROGRAM = tl.constexpr(64), tl.constexpr(32)
@@ -162,6 +162,7 @@ def _split_row(logits, pivot, top, temperature, VOCABULARY: tl.constexpr):
     return tl.sum(weight), tl.min(above), tl.max(below)
 
 
+@Launcher
 def find_cutoffs(
     logits: torch.Tensor, temperature: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor
 ) -> torch.Tensor:
@@ -188,6 +189,7 @@ def find_cutoffs(
     return cutoffs
 
 
+@find_cutoffs.twin
 def find_cutoffs_torch(
     logits: torch.Tensor, temperature: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor
 ) -> torch.Tensor:

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import lanes_per_row, launch, power_of_two
+from slotwise.kernels.launch import Launcher, lanes_per_row, launch, power_of_two
 
 LONGEST_MATCH = 8
 _BLOCK, _MAX_PARTS = 1024, 128
@@ -51,6 +51,7 @@ def _write_drafts(
     tl.store(matches + row, best >> END_BITS)
 
 
+@Launcher
 def draft(
     history: torch.Tensor, seats: torch.Tensor, lengths: torch.Tensor, inputs: torch.Tensor
 ) -> torch.Tensor:
@@ -75,6 +76,7 @@ def draft(
     return matches
 
 
+@draft.twin
 def draft_torch(
     history: torch.Tensor, seats: torch.Tensor, lengths: torch.Tensor, inputs: torch.Tensor
 ) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import lanes_per_row, launch, power_of_two
+from slotwise.kernels.launch import Launcher, lanes_per_row, launch, power_of_two
 
 _BLOCK = 512
 
@@ -58,6 +58,7 @@ def _penalize(
             _penalize_tokens(logits, scores, drafts, nth < draw % DRAWS, penalty, VOCABULARY)
 
 
+@Launcher
 def penalize(logits: torch.Tensor, given: Penalties) -> torch.Tensor:
     """Scores in fp32, from `logits` of `[rows * draws, vocabulary]` whose rows are contiguous."""
     scores = logits.new_empty(logits.shape, dtype=torch.float32).copy_(logits)
@@ -71,6 +72,7 @@ def penalize(logits: torch.Tensor, given: Penalties) -> torch.Tensor:
     return scores
 
 
+@penalize.twin
 def penalize_torch(logits: torch.Tensor, given: Penalties) -> torch.Tensor:
     penalties, history, seats, lengths, inputs = given
     rows, vocabulary = len(penalties), logits.shape[1]

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import ceil_div, launch, power_of_two
+from slotwise.kernels.launch import Launcher, ceil_div, launch, power_of_two
 from slotwise.kernels.sampling.noise import gumbel_noise, gumbel_noise_torch
 
 NOT_FINITE = -2  # in place of a token
@@ -104,6 +104,7 @@ def _pick_token(
     tl.store(logprobs + row, _at(logits, best) - shift - tl.log(total))
 
 
+@Launcher
 def draw_tokens(logits: torch.Tensor, draw: Draw | None) -> tuple[torch.Tensor, torch.Tensor]:
     """Greedy with no `draw`. A row with a NaN, an overflow or no possible token gets NOT_FINITE.
 
@@ -127,6 +128,7 @@ def draw_tokens(logits: torch.Tensor, draw: Draw | None) -> tuple[torch.Tensor, 
     return tokens, logprobs
 
 
+@draw_tokens.twin
 def draw_tokens_torch(logits: torch.Tensor, draw: Draw | None) -> tuple[torch.Tensor, torch.Tensor]:
     logits = logits.float()
     top, tokens = logits.max(-1, keepdim=True)  # which takes NaN for the largest

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from slotwise.kernels.attention.sinks import apply_sinks
 from slotwise.kernels.launch import ceil_div, power_of_two
-from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache.attention.batch import Batch, refuse_setup_in_capture
 from slotwise.kvcache.attention.pools import Pools
 from slotwise.kvcache.attention.spec import Layer, Scales
@@ -86,8 +86,7 @@ class Resources:
     """The device, and the memory that one owner's backends take turns with."""
 
     def __init__(self, device: torch.device, kernels: str, multiprocessors: int = 0) -> None:
-        self.device, self.kernels_name = device, kernels
-        self.kernels = KERNEL_SETS[kernels]
+        self.device, self.kernels = device, kernels
         self.multiprocessors = multiprocessors or count_multiprocessors(device)
         self.workspaces: dict[Any, Workspace] = defaultdict(lambda: Workspace(device))
         self._scratch: dict[int, torch.Tensor] = {}
@@ -154,7 +153,8 @@ class Backend(ABC):
         with torch.cuda.device_of(q):
             self._run(batch, q, pools, scales, result, lse)
         if scales.sinks is not None:
-            self._resources.kernels.apply_sinks(result, lse, scales.sinks)
+            assert lse is not None
+            apply_sinks.using(self._resources.kernels)(result, lse, scales.sinks)
         self._just_prepared = False
         return result if out is None or is_usable else out.copy_(result)
 

@@ -28,7 +28,7 @@ def serves(layer: Layer, batch: Batch, resources: Resources) -> bool:
     if batch.is_prefill and (np.diff(cast(np.ndarray, batch.qo_indptr_cpu)) == 1).sum() < 2:
         return False
     has_room = max_group(layer.spec.head_dim, layer.group_size) > 1 and resources.budget(layer) > 0
-    return has_room and layer.spec.reach is None and resources.kernels_name == "triton"
+    return has_room and layer.spec.reach is None and resources.kernels == "triton"
 
 
 class Cascade(DevicePlanned):

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from slotwise.kernels.launch import ceil_div
+from slotwise.kernels.paging.chunk_csr import write_chunk_csr
 from slotwise.kernels.paging.csr import last_page_length_torch
 from slotwise.kernels.paging.padding import live_requests_torch
 from slotwise.kvcache import transfer
@@ -88,7 +89,8 @@ class Chunked(Backend):
     def _prepare(self, batch: Batch) -> None:
         if batch.is_decode:
             layer, cut = self._layer, self._cut
-            write = self._resources.kernels.write_chunk_csr
+            assert layer.spec.chunk is not None
+            write = write_chunk_csr.using(self._resources.kernels)
             arguments = layer.page_size, layer.spec.chunk, cut.metadata.arrays, cut.qo_indptr
             write(batch.metadata.arrays, *arguments)
         self._inner.prepare(self._cut)

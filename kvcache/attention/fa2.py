@@ -6,7 +6,13 @@ import numpy as np
 import torch
 
 from slotwise.kernels.launch import ceil_div, power_of_two
-from slotwise.kernels.planning.schedule import PlanInfo, Schedule, write_schedule_torch
+from slotwise.kernels.paging.padding import zero_padding
+from slotwise.kernels.planning.schedule import (
+    PlanInfo,
+    Schedule,
+    write_schedule,
+    write_schedule_torch,
+)
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.backend import (
     Backend,
@@ -83,7 +89,7 @@ class DevicePlanned(Backend):
     def _prepare(self, batch: Batch) -> None:
         for schedule in self._schedules(batch):
             if schedule.info.enable_cuda_graph:  # the others hold for any lengths
-                write = self._resources.kernels.write_schedule
+                write = write_schedule.using(self._resources.kernels)
                 write(batch.qo_indptr, batch.metadata.arrays, schedule)
 
     def _run(
@@ -100,7 +106,7 @@ class DevicePlanned(Backend):
             self._kernel.run(schedule, batch, q, pools, softmax_scale, out, lse, self._enable_pdl)
         if batch.qo_indptr_cpu is None and not schedule.info.split_kv:
             live_tokens = schedule.ints(schedule.info.total_num_rows_offset, 1)
-            self._resources.kernels.zero_padding(out, lse, live_tokens)
+            zero_padding.using(self._resources.kernels)(out, lse, live_tokens)
         if scales.v != 1:
             out *= scales.v
 

@@ -7,7 +7,7 @@ import torch
 
 from slotwise.kernels.launch import ceil_div, power_of_two
 from slotwise.kernels.paging.append import FP8
-from slotwise.kernels.planning.work_list import BLOCK_HEADS, WorkList
+from slotwise.kernels.planning.work_list import BLOCK_HEADS, WorkList, write_work_list
 from slotwise.kvcache.attention.backend import (
     Backend,
     Resources,
@@ -87,7 +87,7 @@ class DevicePlanned(_Mla):
 
     def _prepare(self, batch: Batch) -> None:
         (indptr, _, last_page_len), work = batch.metadata.arrays, self._work_list(batch)
-        write = self._resources.kernels.write_work_list
+        write = write_work_list.using(self._resources.kernels)
         write(batch.qo_indptr, indptr, last_page_len, work, self._layer.page_size)
 
     def _run(

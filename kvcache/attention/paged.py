@@ -10,8 +10,8 @@ import torch
 from slotwise.kernels import ops
 from slotwise.kernels.launch import ceil_div, choose
 from slotwise.kernels.paging.append import append
-from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW, DenseRows, empty_csr
-from slotwise.kernels.sets import KERNEL_SETS
+from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW, DenseRows, empty_csr, write_csr
+from slotwise.kernels.paging.locate import locate
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import Batch, check_query_counts
 from slotwise.kvcache.attention.csr_attention import CsrAttention, runs_flashinfer
@@ -250,7 +250,7 @@ class PagedAttention:
 
     def _plan_decode(self, rows: DenseRows, tokens_per_row: int) -> _Part:
         batch, places = self._buffers.for_size(rows.lengths.shape[0], tokens_per_row)
-        KERNEL_SETS[self._kernels].write_csr(rows, batch.metadata.arrays, places)
+        write_csr.using(self._kernels)(rows, batch.metadata.arrays, places)
         self._attention.prepare(batch, self._layer)
         return _Part(batch, places)
 
@@ -266,8 +266,8 @@ class PagedAttention:
             qo_indptr_cpu=None,
             max_query_len=whole_number("max_query_len", max_query_len, 1),
         )
-        write_csr = KERNEL_SETS[self._kernels].write_csr
-        write_csr(rows._replace(qo_indptr=qo_indptr), batch.metadata.arrays, None, batch.qo_indptr)
+        write = write_csr.using(self._kernels)
+        write(rows._replace(qo_indptr=qo_indptr), batch.metadata.arrays, None, batch.qo_indptr)
         return _RaggedStep(batch, self._kernels)
 
     def _plan_mixed(
@@ -294,7 +294,7 @@ class PagedAttention:
         return parts
 
     def _plan_prefill(self, rows: DenseRows, starts: np.ndarray, known: np.ndarray | None) -> _Part:
-        kernels, page_size, count = KERNEL_SETS[self._kernels], rows.page_size, len(starts) - 1
+        kernels, page_size, count = self._kernels, rows.page_size, len(starts) - 1
         if known is None:
             lengths, qo_indptr = (
                 np.full(count, rows.capacity),
@@ -308,11 +308,11 @@ class PagedAttention:
             outside = (rows.row_ids < 0) | (rows.row_ids >= len(rows.page_table))
             torch._assert_async(~(outside & (rows.lengths > 0)).any(), "row_ids names no such row")
         csr = empty_csr(count, int(ceil_div(lengths, page_size).sum()) + 1, self._device)
-        kernels.write_csr(rows._replace(qo_indptr=qo_indptr), csr)
+        write_csr.using(kernels)(rows._replace(qo_indptr=qo_indptr), csr)
         metadata = FlashInferKvMetadata(*csr, page_size)
         batch = Batch(metadata, qo_indptr, starts, lengths, known is not None, is_prefill=True)
         self._attention.prepare(batch, self._layer)
-        return _Part(batch, kernels.locate(qo_indptr, *csr, page_size, batch.num_tokens))
+        return _Part(batch, locate.using(kernels)(qo_indptr, *csr, page_size, batch.num_tokens))
 
     def _dense_rows(
         self,

@@ -100,7 +100,7 @@ def errors(
             batch = batch.unplanned(is_prefill=False)
         tried = backend
         if pretended := step.multiprocessors * layer.spec.num_kv_heads:
-            tried = backend_type(layer, Resources(device, resources.kernels_name, pretended))
+            tried = backend_type(layer, Resources(device, resources.kernels, pretended))
         out = torch.full_like(wanted, torch.nan, dtype=q.dtype)
         difference = (tried.run(batch, *inputs, out) - wanted).flatten(1).norm(dim=1)
         shares = difference / wanted.flatten(1).norm(dim=1).clamp(min=1e-30)

@@ -2,8 +2,9 @@
 
 import torch
 
+from slotwise.kernels.sampling.accept import accept
+from slotwise.kernels.sampling.draft import draft
 from slotwise.kernels.sampling.penalty import Penalties
-from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache import PagedKvCache, Step
 from slotwise.serving.engine.packed import PackedModel
 from slotwise.serving.engine.report import pack_step
@@ -60,8 +61,9 @@ class Forward:
             self.rows.penalties(rows),
             self.suppressed,
         )
-        accept = KERNEL_SETS[self._kernels].accept
-        accepted = accept(self.rows.texts, drawn.view(rows, draws), step.active)
+        accepted = accept.using(self._kernels)(
+            self.rows.texts, drawn.view(rows, draws), step.active
+        )
         if draws > 1:
             step.rollback(accepted.counts)
         step.retire(accepted.last)
@@ -73,7 +75,8 @@ class Forward:
         if texts.inputs.shape[1] == 1:
             return self.rows.no_matches[:rows]
         own = texts.seats[:rows], texts.lengths[:rows], texts.inputs[:rows]
-        return KERNEL_SETS[self._kernels].draft(texts.history, *own)
+        assert texts.history is not None
+        return draft.using(self._kernels)(texts.history, *own)
 
     def _decode_logits(self, tokens: torch.Tensor, step: Step) -> torch.Tensor:
         experts = self._experts_in_graph if self.in_graph else None

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from zlib_ng.zlib_ng import crc32
 
-from slotwise.kernels.checksum import checksum, checksum_torch
+from slotwise.kernels.checksum import checksum
 from slotwise.serving.engine.inventory import Inventory, is_weight
 from slotwise.serving.hf.attention import lock_of
 
@@ -46,7 +46,7 @@ class ModelWatch:
 
     def __init__(self, model: PreTrainedModel, reads_values: bool, kernels: str) -> None:
         self._model, self._reads_values = model, reads_values
-        self._checksum = checksum if kernels == "triton" else checksum_torch
+        self._checksum = checksum.using(kernels)
         self._inventory: Inventory | None = None
         self._is_outdated = False
         self._seen = _Glance([], [], [])

@@ -54,8 +54,8 @@ def test_a_wrong_kernel_is_not_timed(tmp_path):
         "import pytest\n"
         "@pytest.fixture(autouse=True)\n"
         "def store_nothing(monkeypatch):\n"
-        "    from slotwise.kernels.sets import KERNEL_SETS as sets\n"
-        "    monkeypatch.setitem(sets, 'torch', sets['torch']._replace(append=lambda *_: None))\n"
+        "    from slotwise.kernels.paging.append import append\n"
+        "    monkeypatch.setitem(append.functions, 'torch', lambda *_: None)\n"
     )
     status, report = run("-k", "append and slotwise", "-p", "planted", PYTHONPATH=str(tmp_path))
     assert status == 1

@@ -1,6 +1,5 @@
 import pytest
 
-from slotwise.kernels.sets import KERNEL_SETS
 from tests.conftest import EMULATED
 from tests.kernels.programs import Guards, scheduled
 
@@ -11,14 +10,14 @@ from tests.kernels.programs import Guards, scheduled
 def run(request, device):
     """The twins, then the Triton kernels with their programs in each order."""
     if request.param == "torch":
-        yield KERNEL_SETS["torch"]
+        yield "torch"
     elif EMULATED:  # it shuffles blocks itself
-        yield KERNEL_SETS["triton"]
+        yield "triton"
     elif device == "cuda" and request.param != "forward":
         pytest.skip("a GPU chooses its own order")
     else:
         with scheduled(request.param):
-            yield KERNEL_SETS["triton"]
+            yield "triton"
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
+from slotwise.kernels.paging.append import append
 from slotwise.kvcache import DecodeGraph, LayerSpec, OutOfPages, OutOfSlots, PrefixIndex
 from tests.kvcache.reference import assert_pages_accounted, make_cache
 
@@ -77,7 +78,7 @@ class Modelled:
         k = torch.tensor(values, dtype=torch.float32, device=self.cache.device).view(-1, 1, 1)
         for layer in range(len(self.cache.layers)):
             _, places = step.for_layer(layer)
-            self.cache._pool.kernels.append(k, -k, places, *self.cache.layer_pages(layer))
+            append.using(self.cache._pool.kernels)(k, -k, places, *self.cache.layer_pages(layer))
 
     def assert_lists(self, step, entries):
         """Each entry is a row's tokens and its first query's position. It must list their keys."""

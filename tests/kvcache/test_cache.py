@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from slotwise.kernels.paging.step import advance
 from slotwise.kvcache import KvSlot, OutOfPages, OutOfSlots, PagedKvCache, StaleStep, sizes
 from tests.kvcache.reference import (
     assert_pages_accounted,
@@ -172,8 +173,7 @@ def test_a_stale_step_is_refused(device, change):
 def test_a_step_that_fails_to_launch_misleads_no_later_fork(cache, monkeypatch, take):
     fill(cache, {1: 4, 2: 4})
     with monkeypatch.context() as patch:
-        failing = cache._allocator.stepper.kernels._replace(step=Mock(side_effect=MemoryError))
-        patch.setattr(cache._allocator.stepper, "kernels", failing)
+        patch.setitem(advance.functions, cache.kernels, Mock(side_effect=MemoryError))
         with pytest.raises(MemoryError):
             take(cache)
     assert cache.fork(1, 3).position == 4

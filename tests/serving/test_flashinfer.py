@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from slotwise.kernels.sets import KERNEL_SETS
+from slotwise.kernels.planning.schedule import write_schedule
 from slotwise.kvcache.attention import backend, cascade, plan_layout, selector
 from slotwise.serving import Engine, attach
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
@@ -110,14 +110,12 @@ def read_one_wrong_page_of_16(write, qo_indptr, csr, schedule):
     ],
 )
 def test_planted_faults_fail_the_comparison(device, monkeypatch, fault, is_in_prefill):
-    kernels = KERNEL_SETS["triton"]
-
     def write(qo_indptr, csr, schedule):
         if (schedule.info.cta_tile_q > 16) == is_in_prefill:
-            return fault(kernels.write_schedule, qo_indptr, csr, schedule)
-        return kernels.write_schedule(qo_indptr, csr, schedule)
+            return fault(write_schedule, qo_indptr, csr, schedule)
+        return write_schedule(qo_indptr, csr, schedule)
 
-    monkeypatch.setitem(KERNEL_SETS, "triton", kernels._replace(write_schedule=write))
+    monkeypatch.setitem(write_schedule.functions, "triton", write)
     monkeypatch.setattr(selector, "failure", lambda *_: None)  # the self-test would find it first
     # A dropped chunk's partial output is never written, and NaN there would end the request.
     fresh = plan_layout._float_workspace

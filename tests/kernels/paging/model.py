@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 
 from slotwise.kernels.paging.slot_table import EVERY_PAGE, SlotTable
-from slotwise.kernels.paging.step import StepArrays
+from slotwise.kernels.paging.step import StepArrays, advance
 
 POISON = 2**30
 
@@ -101,7 +101,7 @@ def take_step(run, model, table, guards, slots, counts, longest=1):
     expected = model.step(slots, counts)
     inputs = (table.positions.new_tensor(x) for x in (slots, [0, *itertools.accumulate(counts)]))
     arrays = guards.around_all(StepArrays.empty(*inputs, sum(counts), len(expected["indices"])))
-    run.step(table, arrays, table.free_count, longest)
+    advance.using(run)(table, arrays, table.free_count, longest)
     for name, values in expected.items():
         assert getattr(arrays, name).tolist() == values, name
     model.assert_matches(table)

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from ptx_emulator import emulated_gpu
-from slotwise.kernels.paging.append import FP8
-from slotwise.kernels.sets import KERNEL_SETS
+from slotwise.kernels.paging.append import FP8, append
+from slotwise.kernels.paging.gather import gather
 
 
 def assert_same_bits(actual, expected):
@@ -31,12 +31,12 @@ def test_append_and_gather(run, device, guards, layout, dtype, page_size, heads,
         expected[place // page_size, :, place % page_size] = torch.stack([k[token], v[token]])
 
     outside = [-1, 9 * page_size, -page_size - 1]
-    run.append(k, v, torch.tensor(places + outside, device=device), pool[:, 0], pool[:, 1])
+    append.using(run)(k, v, torch.tensor(places + outside, device=device), pool[:, 0], pool[:, 1])
     assert_same_bits(pool, expected)
 
     pages = torch.tensor(pages, dtype=torch.int32, device=device)
     for length in 0, 7:
-        found = run.gather(pool[:, 0], pool[:, 1], pages, length)
+        found = gather.using(run)(pool[:, 0], pool[:, 1], pages, length)
         assert [x.tolist() for x in found] == [k[:length].tolist(), v[:length].tolist()]
 
 
@@ -45,7 +45,7 @@ def test_every_16_bit_value_is_quantised_as_torch_rounds_it(kernels, device, dty
     values = torch.arange(-(2**15), 2**15, device=device).short().view(dtype).view(64, 1, 1024)
     pool = torch.zeros(2, 64, 1, 1, 1024, device=device).to(FP8)
     with np.errstate(all="ignore"):
-        KERNEL_SETS[kernels].append(values, values, torch.arange(64, device=device), *pool, 1, 0.25)
+        append.using(kernels)(values, values, torch.arange(64, device=device), *pool, 1, 0.25)
     for stored, factor in zip(pool, (1, 4), strict=True):
         expected = (values.float() * factor).clamp(-448, 448).to(FP8).float()
         torch.testing.assert_close(stored[:, 0].float(), expected, atol=0, rtol=0, equal_nan=True)
@@ -58,7 +58,7 @@ def test_each_card_rounds_once(capability):
     ours, twins = torch.zeros(2, 2, 64, 1, 1, 1024).to(FP8)
     with emulated_gpu(capability=capability, flashinfer=False):
         for kernels, pool in ("triton", ours), ("torch", twins):
-            KERNEL_SETS[kernels].append(values, values, torch.arange(64), *pool, 0.037, 3.3)
+            append.using(kernels)(values, values, torch.arange(64), *pool, 0.037, 3.3)
     torch.testing.assert_close(ours.float(), twins.float(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -72,7 +72,7 @@ def test_saturation_is_flagged_only_for_what_is_stored(run, device, which, value
     new[which, 1, 1, 7] = value
     pool = torch.zeros(2, 1, 2, 2, 8, device=device).to(FP8)
     flag = torch.zeros((), dtype=torch.int32, device=device)
-    run.append(*new, torch.tensor([0, place], device=device), *pool, 0.5, 0.5, flag)
+    append.using(run)(*new, torch.tensor([0, place], device=device), *pool, 0.5, 0.5, flag)
     assert flag == saturates
 
 
@@ -82,7 +82,7 @@ def test_saturation_is_flagged_only_for_what_is_stored(run, device, which, value
 )
 def test_offsets_past_32_bits(kernels, device, page, page_size, heads, head_dim, offset):
     """K and V interleave, as in FlashInfer's joint pool, in memory that is mostly never touched."""
-    token, run = heads * head_dim, KERNEL_SETS[kernels]
+    token, run = heads * head_dim, kernels
     size = offset + 3 * page_size * token
     memory = torch.from_numpy(np.zeros(size, np.float16)) if device == "cpu" else None
     memory = torch.zeros(size, dtype=torch.half, device=device) if memory is None else memory
@@ -90,12 +90,12 @@ def test_offsets_past_32_bits(kernels, device, page, page_size, heads, head_dim,
     pools = [memory.as_strided(shape, strides, start) for start in (0, page_size * token)]
     k, v = torch.rand(2, 1, heads, head_dim, device=device).half() + 1
 
-    run.append(k, v, torch.tensor([page * page_size], device=device), *pools)
+    append.using(run)(k, v, torch.tensor([page * page_size], device=device), *pools)
 
     assert torch.equal(memory[offset : offset + token], k.flatten())
     assert memory[offset - 2 * page_size * token :].count_nonzero() == 2 * token
     assert memory[: 2 * page_size * token].count_nonzero() == 0
-    found = run.gather(*pools, torch.tensor([page], dtype=torch.int32, device=device), 1)
+    found = gather.using(run)(*pools, torch.tensor([page], dtype=torch.int32, device=device), 1)
     assert torch.equal(torch.stack(found), torch.stack([k, v]))
 
 
@@ -108,9 +108,11 @@ def test_latents_and_values_of_their_own_size(run, device, guards, heads, k_dim,
 
     k, k_pages = tokens_and_pool(k_dim)
     v, v_pages = tokens_and_pool(v_dim) if v_dim else (None, None)
-    run.append(k, v, torch.tensor([6, 7, 2, -1, 8], device=device), k_pages, v_pages)
+    append.using(run)(k, v, torch.tensor([6, 7, 2, -1, 8], device=device), k_pages, v_pages)
     if not v_dim:
         v, v_pages = k[..., :4], k_pages[..., :4]
-    found = run.gather(k_pages, v_pages, torch.tensor([3, 1], dtype=torch.int32, device=device), 3)
+    found = gather.using(run)(
+        k_pages, v_pages, torch.tensor([3, 1], dtype=torch.int32, device=device), 3
+    )
     assert [x.float().tolist() for x in found] == [k[:3].tolist(), v[:3].tolist()]
     assert k_pages.float().count_nonzero() == k[:3].count_nonzero()

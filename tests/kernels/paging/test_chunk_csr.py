@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from slotwise.kernels.paging import chunk_csr
+from slotwise.kernels.paging.chunk_csr import write_chunk_csr
 from slotwise.kvcache.attention.backend import host_csr
 
 
@@ -29,7 +30,7 @@ def test_each_query_lists_its_own_chunk(
     ]
     csr = tuple(array.to(device) for array in (indptr, indices, last_page_len))
     qo_indptr = guards.around(cut[0].clone())
-    run.write_chunk_csr(csr, page_size, chunk, tuple(cut), qo_indptr)
+    write_chunk_csr.using(run)(csr, page_size, chunk, tuple(cut), qo_indptr)
     assert qo_indptr.tolist() == list(range(len(expected) + 1))
     wanted = host_csr(np.array([keys for _, keys in expected]), page_size)
     assert [cut[0].tolist(), cut[2].tolist()] == [array.tolist() for array in wanted]
@@ -40,5 +41,5 @@ def test_pages_that_do_not_fit_are_left_out(run, device, guards):
     indptr, last_page_len = host_csr(np.array([12]), page_size=4)
     csr = tuple(array.int().to(device) for array in (indptr, torch.arange(3), last_page_len))
     cut = [guards.around(torch.zeros(size, dtype=torch.int32, device=device)) for size in (4, 4, 3)]
-    run.write_chunk_csr(csr, 4, 2**31 - 1, tuple(cut))
+    write_chunk_csr.using(run)(csr, 4, 2**31 - 1, tuple(cut))
     assert cut[1].tolist() == [0, 1, 2, 0]

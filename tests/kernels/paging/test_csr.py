@@ -3,13 +3,13 @@ import itertools
 import pytest
 import torch
 
-from slotwise.kernels.paging.csr import DenseRows, empty_csr
-from slotwise.kernels.sets import KERNEL_SETS
+from slotwise.kernels.paging.csr import DenseRows, empty_csr, write_csr
+from slotwise.kernels.paging.locate import locate
 
 
 def build_csr(run, table, lengths, page_size):
     csr = empty_csr(len(table), table.numel(), table.device)
-    run.write_csr(DenseRows(table, lengths, page_size, table.shape[1] * page_size), csr)
+    write_csr.using(run)(DenseRows(table, lengths, page_size, table.shape[1] * page_size), csr)
     return csr
 
 
@@ -38,7 +38,7 @@ def test_strided_tables_with_empty_and_full_rows(run, device, page_size, dtype):
 def test_more_rows_than_one_block(kernels, device, monkeypatch, rows, block):
     monkeypatch.setattr("slotwise.kernels.paging.csr._ROW_BLOCK", block)
     table = torch.randperm(rows * 2, device=device).view(rows, 2)
-    assert_lists_pages(KERNEL_SETS[kernels], table, torch.arange(rows, device=device) % 9, 4)
+    assert_lists_pages(kernels, table, torch.arange(rows, device=device) % 9, 4)
 
 
 @pytest.mark.parametrize("page_size", [1, 4])
@@ -57,7 +57,7 @@ def test_a_table_with_an_entry_for_each_token(run, device, guards, page_size, ne
     csr = [guards.around(each) for each in empty_csr(6, sum(map(len, listed)), device)]
     places = guards.around(pages.new_zeros(6 * new_tokens))
 
-    run.write_csr(DenseRows(*inputs, divisor=page_size, length_offset=1), csr, places)
+    write_csr.using(run)(DenseRows(*inputs, divisor=page_size, length_offset=1), csr, places)
 
     assert csr[0].diff().tolist() == list(map(len, listed))
     assert csr[1].tolist() == list(itertools.chain(*listed))
@@ -82,7 +82,7 @@ def test_entries_are_looked_up_in_a_mapping(run, device, guards, page_size):
     rows = DenseRows(table, pages.new_tensor(lengths), *sizes, None, page_size, 0, None, strided)
     csr, places = empty_csr(3, sum(counts), device), guards.around(pages.new_zeros(6))
 
-    run.write_csr(rows, csr, places)
+    write_csr.using(run)(rows, csr, places)
 
     wanted = mapped[pages].view(3, 600).tolist()
     assert csr[1].tolist() == wanted[0][: counts[0]] + wanted[2][: counts[2]]
@@ -94,7 +94,7 @@ def test_an_entry_outside_the_mapping_gets_no_slot(run, device, guards):
     table = torch.tensor([[-1], [3], [2**40], [2]], device=device)
     mapping, places = guards.around(table.new_tensor([7, 8, 9])), table.new_zeros(4)
     rows = DenseRows(table, table.new_ones(4), 1, 1, index_mapping=mapping)
-    run.write_csr(rows, empty_csr(4, 4, device), places)
+    write_csr.using(run)(rows, empty_csr(4, 4, device), places)
     assert places.tolist() == [-1, -1, -1, 9]
 
 
@@ -103,10 +103,10 @@ def test_ragged_rows_that_are_shorter_than_their_queries_are_empty(run, device, 
     starts = table.new_tensor([0, 3, 9, 9, 2**40]).repeat_interleave(2)[::2]
     rows = DenseRows(table, table.new_tensor([3, 5, 8, 8]), 4, 8, qo_indptr=starts)
     csr, copy = empty_csr(4, 8, device), guards.around(torch.ones(5, device=device).int())
-    run.write_csr(rows, csr, None, copy)
+    write_csr.using(run)(rows, csr, None, copy)
     assert (csr[0].tolist(), copy.tolist()) == ([0, 1, 1, 3, 3], [0, 3, 9, 9, 2**31 - 1])
     starts[2] = 0
-    run.write_csr(rows, csr, None, copy)
+    write_csr.using(run)(rows, csr, None, copy)
     assert copy.tolist() == [0, 3] + [2**31 - 1] * 3
 
 
@@ -126,5 +126,10 @@ def test_locate_skips_padding_and_rows_without_tokens_or_pages(run, device):
         for pages, length, count in zip(table.tolist(), lengths, counts, strict=True)
         for at in range(length - count, length)
     ]
-    assert run.locate(qo_indptr, *csr, 4, sum(counts) + 3).tolist() == [*expected, -1, -1, -1]
-    assert run.locate(qo_indptr + 2, *csr, 4, 4).tolist() == [-1, -1, *expected[:2]]
+    assert locate.using(run)(qo_indptr, *csr, 4, sum(counts) + 3).tolist() == [
+        *expected,
+        -1,
+        -1,
+        -1,
+    ]
+    assert locate.using(run)(qo_indptr + 2, *csr, 4, 4).tolist() == [-1, -1, *expected[:2]]

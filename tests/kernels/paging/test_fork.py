@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from slotwise.kernels.paging.fork import copy_if_shared, replace_if_shared, share_pages
 from tests.kernels.paging.model import Model
 
 
@@ -11,11 +12,11 @@ def test_a_shared_page_is_copied_in_every_plane_and_only_once(run, device, guard
     planes = guards.around(torch.randn(3, model.num_pages, 4100, device=device).to(dtype))
     expected = planes.clone()
 
-    run.share_pages(table, table.page_table[0, :3], table.page_table[1])
+    share_pages.using(run)(table, table.page_table[0, :3], table.page_table[1])
     table.positions[1] = 5
     for slot in 1, 1, 0:
-        run.copy_if_shared(table, slot, 2, planes)
-        run.replace_if_shared(table, slot, 2)
+        copy_if_shared.using(run)(table, slot, 2, planes)
+        replace_if_shared.using(run)(table, slot, 2)
 
     model.lengths[1], model.pages[1] = 5, [*model.pages[0][:2], model.free.pop()]
     model.assert_matches(table)
@@ -26,6 +27,6 @@ def test_a_shared_page_is_copied_in_every_plane_and_only_once(run, device, guard
 def test_many_pages_are_shared(run, device, guards):
     model = Model([1100, 0], page_size=1, spare_pages=0)
     table = model.table(device, guards)
-    run.share_pages(table, table.page_table[0], table.page_table[1])
+    share_pages.using(run)(table, table.page_table[0], table.page_table[1])
     assert table.page_table[1].tolist() == model.pages[0]
     assert table.ref_counts.tolist() == [2] * 1100

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from slotwise.kernels.paging.release import drop_pages, expire, retire, rollback, truncate
 from slotwise.kernels.paging.slot_table import Reach
 from tests.kernels.paging.model import Model, take_step
 
@@ -19,7 +20,7 @@ def test_truncate_frees_only_what_nobody_else_holds(run, device, guards, length)
     model = with_shared_prefix([1400, 9], page_size=2, shared_pages=3)
     table = model.table(device, guards)
     for slot, kept in (0, length), (1, 0):
-        run.truncate(table, table.positions.new_tensor([slot]), kept)
+        truncate.using(run)(table, table.positions.new_tensor([slot]), kept)
         model.truncate(slot, kept)
         model.assert_matches(table)
 
@@ -28,7 +29,7 @@ def test_slots_that_share_pages_are_emptied_together(run, device, guards):
     model = with_shared_prefix([700, 9, 6, 600], page_size=2, shared_pages=3)
     table = model.table(device, guards)
     for slots in [3, 0], [1, 2]:
-        run.truncate(table, table.positions.new_tensor(slots), 0)
+        truncate.using(run)(table, table.positions.new_tensor(slots), 0)
         for slot in slots:
             model.truncate(slot, 0)
         model.assert_matches(table)
@@ -39,7 +40,7 @@ def test_rollback_keeps_accepted_drafts_and_nothing_older_is_lost(run, device, g
     model = with_shared_prefix([4, 4, 5, 7, 6], page_size=2, shared_pages=2)
     table = model.table(device, guards)
     arrays = take_step(run, model, table, guards, [0, 1, -1, 2, 3], [3] * 5)
-    run.rollback(table, arrays, torch.tensor([-5, 1, 0, 2, 2**40], device=device))
+    rollback.using(run)(table, arrays, torch.tensor([-5, 1, 0, 2, 2**40], device=device))
     for slot, length in enumerate([4, 5, 7, 10]):
         model.truncate(slot, length)
     model.assert_matches(table)
@@ -56,7 +57,7 @@ def test_rows_that_share_pages_retire_together(run, device, guards):
     ]:
         model.free = table.free_stack[: int(table.free_count)].tolist()
         arrays = take_step(run, model, table, guards, slots, [1] * len(slots))
-        run.retire(table, arrays, torch.tensor(sampled, device=device))
+        retire.using(run)(table, arrays, torch.tensor(sampled, device=device))
         for slot in done:
             model.truncate(slot, 0)
             model.finished.add(slot)
@@ -67,7 +68,7 @@ def test_rows_that_share_pages_retire_together(run, device, guards):
 def test_a_page_listed_twice_loses_two_references(run, device, guards):
     model = with_shared_prefix([2, 2], page_size=2, shared_pages=1)
     table = model.table(device, guards)
-    run.drop_pages(table, table.page_table[:, 0].contiguous())
+    drop_pages.using(run)(table, table.page_table[:, 0].contiguous())
     assert sorted(table.free_stack.tolist()) == list(range(model.num_pages))
     assert int(table.free_count) == model.num_pages
 
@@ -77,11 +78,11 @@ def test_a_page_out_of_reach_is_given_up_once_and_freed_by_its_last_holder(run, 
     model.reach = Reach(2)
     table = model.table(device, guards)
     for slots in [0, 1], [2, -1, 1]:
-        run.expire(table, table.positions.new_tensor(slots))
+        expire.using(run)(table, table.positions.new_tensor(slots))
         model.expire(slots)
         model.assert_matches(table)
     for slot in range(3):
-        run.truncate(table, table.positions.new_tensor([slot]), 0)
+        truncate.using(run)(table, table.positions.new_tensor([slot]), 0)
         model.truncate(slot, 0)
         model.assert_matches(table)
 
@@ -92,7 +93,7 @@ def test_a_row_that_keeps_its_pages_only_finishes(run, device, guards):
     table.stop_tokens[:, 0] = 9
     table.keeps_pages[1] = 1
     arrays = take_step(run, model, table, guards, [0, 1], [1, 1])
-    run.retire(table, arrays, torch.tensor([9, 9], device=device))
+    retire.using(run)(table, arrays, torch.tensor([9, 9], device=device))
     model.truncate(0, 0)
     model.finished = {0, 1}
     model.assert_matches(table)

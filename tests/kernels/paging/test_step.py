@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from slotwise.kernels.paging import step
+from slotwise.kernels.paging.release import expire, truncate
 from slotwise.kernels.paging.slot_table import Reach
-from slotwise.kernels.sets import KERNEL_SETS
+from slotwise.kernels.paging.step import advance
 from tests.kernels.paging.model import Model, take_step
 from tests.kernels.programs import scheduled
 
@@ -43,10 +44,10 @@ def test_padding_after_a_fuller_step_lists_no_stale_page(run, device, guards):
     model = Model([3, 2, 0, 6], page_size=4, spare_pages=4)
     table = model.table(device, guards)
     arrays = take_step(run, model, table, guards, [0, 1, 2, 3], [1] * 4)
-    run.truncate(table, table.positions.new_tensor([2]), 0)
+    truncate.using(run)(table, table.positions.new_tensor([2]), 0)
     arrays.slots[3] = -1
     roomier = torch.cat([arrays.indices] * 2)
-    run.step(table, arrays._replace(indices=roomier), table.free_count, 1)
+    advance.using(run)(table, arrays._replace(indices=roomier), table.free_count, 1)
     assert arrays.indptr.tolist() == [0, 2, 3, 4, 4]
     assert arrays.last_page_len.tolist() == [1, 4, 1, 4]
 
@@ -66,7 +67,7 @@ def test_sums_carry_from_one_block_of_rows_to_the_next(run, device, guards, monk
 
 @pytest.mark.parametrize("kernels", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_4096_rows(kernels, device, guards):
-    run_out_in_the_third_quarter(KERNEL_SETS[kernels], device, guards, 4096)
+    run_out_in_the_third_quarter(kernels, device, guards, 4096)
 
 
 def test_drafts_carry_their_sums_from_block_to_block(run, device, guards, monkeypatch):
@@ -77,7 +78,7 @@ def test_drafts_carry_their_sums_from_block_to_block(run, device, guards, monkey
 
 def test_a_sequence_of_a_million_tokens(kernels, device, guards):
     model = Model([(1 << 20) - 40], page_size=16, spare_pages=2, max_seq_len=1 << 20)
-    arrays = take_step(KERNEL_SETS[kernels], model, model.table(device, guards), guards, [0], [40])
+    arrays = take_step(kernels, model, model.table(device, guards), guards, [0], [40])
     assert arrays.indptr.tolist() == [0, 1 << 16]
 
 
@@ -98,7 +99,7 @@ def test_the_race_check_catches_a_race(device):
 def test_rows_list_only_the_pages_in_their_reach(run, device, guards, reach, drafts):
     model = Model([1100, 0, 12, 7], page_size=2, spare_pages=1, reach=reach)
     table, slots = model.table(device, guards), [2, -1, 0, 1, 3]
-    run.expire(table, table.positions.new_tensor(slots))
+    expire.using(run)(table, table.positions.new_tensor(slots))
     model.expire(slots)
     model.assert_matches(table)
     model.free = table.free_stack[: int(table.free_count)].tolist()
@@ -109,6 +110,6 @@ def test_a_table_that_follows_serves_the_rows_that_all_can_and_moves_no_slot(run
     table = Model([2, 4, 3], page_size=2, spare_pages=5).table(device, guards)._replace(leads=False)
     starts = torch.arange(4, dtype=torch.int32, device=device)
     arrays = guards.around_all(step.StepArrays.empty(starts[:3], starts, 3, 7))
-    run.step(table, arrays, starts.new_ones(1), 1)
+    advance.using(run)(table, arrays, starts.new_ones(1), 1)
     assert arrays.active.tolist() == [True, False, True]
     assert (table.positions.tolist(), int(table.free_count)) == ([2, 4, 3], 4)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from slotwise.kernels.planning import work_list
-from slotwise.kernels.planning.work_list import WorkList, write_work_list_torch
+from slotwise.kernels.planning.work_list import WorkList, write_work_list, write_work_list_torch
 from slotwise.kvcache.attention.backend import host_csr
 from slotwise.kvcache.attention.plan_layout import mla_cluster_size, mla_plan_info
 from slotwise.kvcache.attention.spec import Layer, LayerSpec
@@ -135,7 +135,7 @@ def test_the_kernel_writes_what_its_twin_does(
     run, device, monkeypatch, lengths, queries, heads, options
 ):
     monkeypatch.setattr(work_list, "_TILE_BLOCK", 8)
-    work = planned(run.write_work_list, lengths, queries, heads, 7, device, **options)
+    work = planned(write_work_list.using(run), lengths, queries, heads, 7, device, **options)
     check(work, lengths, queries)
     twin = planned(write_work_list_torch, lengths, queries, heads, 7, **options)
     assert torch.equal(work.workspace.cpu(), twin.workspace)
@@ -147,7 +147,9 @@ def test_the_kernel_writes_what_its_twin_does(
 def test_requests_that_do_not_fit_count_as_padding(run, device, queries, live):
     lengths = [300, 40, 200, 17]
     check(
-        planned(run.write_work_list, lengths, queries, 16, 7, device, num_tokens=8), lengths, live
+        planned(write_work_list.using(run), lengths, queries, 16, 7, device, num_tokens=8),
+        lengths,
+        live,
     )
 
 

@@ -4,8 +4,8 @@ from unittest import mock
 import pytest
 import torch
 
-from slotwise.kernels.sampling.accept import NO_TOKEN, Texts
-from slotwise.kernels.sampling.draft import LONGEST_MATCH
+from slotwise.kernels.sampling.accept import NO_TOKEN, Texts, accept
+from slotwise.kernels.sampling.draft import LONGEST_MATCH, draft
 
 
 def looked_up(text, drafts):
@@ -30,7 +30,9 @@ def drafted(run, device, guards, texts, drafts):
     columns = (torch.tensor(each).int() for each in (seats, list(map(len, texts))))
     history = in_seats(texts, seats, max(map(len, texts)))
     inputs = guards.around(torch.full((len(texts), 1 + drafts), 77, device=device))
-    matches = run.draft(*(guards.around(each.to(device)) for each in (history, *columns)), inputs)
+    matches = draft.using(run)(
+        *(guards.around(each.to(device)) for each in (history, *columns)), inputs
+    )
     assert inputs[:, 0].eq(77).all()
     return list(zip(matches.tolist(), inputs[:, 1:].tolist(), strict=True))
 
@@ -91,7 +93,7 @@ def test_a_row_keeps_its_draws_up_to_a_wrong_draft_or_its_end(
     )
     texts = guards.around_all(texts)
     drawn = torch.tensor(drawn, device=device)[:, :draws].contiguous()
-    accepted = run.accept(texts, drawn, torch.tensor(active, device=device))
+    accepted = accept.using(run)(texts, drawn, torch.tensor(active, device=device))
 
     assert accepted.tokens.tolist() == [(each + [NO_TOKEN] * draws)[:draws] for each in kept]
     assert accepted.counts.tolist() == list(map(len, kept))

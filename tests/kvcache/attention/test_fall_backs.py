@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from slotwise.kernels.planning.schedule import write_schedule
-from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache import DecodeGraph, FlashInferKvMetadata, LayerSpec, paged_attention
 from slotwise.kvcache.attention import fa2, selector, self_test
 from slotwise.kvcache.attention.backend import Backend, Resources, load_flashinfer
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("flashinfer")
 
 
 def schedule_with(monkeypatch, write):
-    monkeypatch.setitem(KERNEL_SETS, "triton", KERNEL_SETS["triton"]._replace(write_schedule=write))
+    monkeypatch.setitem(write_schedule.functions, "triton", write)
 
 
 def decode_twice(cache, warning, backend, options=({}, {})):

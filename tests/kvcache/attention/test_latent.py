@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from slotwise.kernels.planning.work_list import write_work_list
-from slotwise.kernels.sets import KERNEL_SETS
 from slotwise.kvcache import LayerSpec
 from slotwise.kvcache.attention import mla, selector, self_test
 from slotwise.kvcache.attention.backend import Resources, load_flashinfer
@@ -30,8 +29,7 @@ def loses_a_block_of_long_rows(qo_indptr, indptr, last_page_len, work, page_size
 
 @pytest.mark.parametrize("write", [merges_nothing, loses_a_block_of_long_rows])
 def test_a_wrong_work_list_leaves_a_graph_to_torch(device, monkeypatch, write):
-    kernels = KERNEL_SETS["triton"]._replace(write_work_list=write)
-    monkeypatch.setitem(KERNEL_SETS, "triton", kernels)
+    monkeypatch.setitem(write_work_list.functions, "triton", write)
     engine = Engine(device, [40, 3], width=4, **LATENT)
     warning = r"using torch .* flashinfer-latent-device \(it differs from torch attention"
     with pytest.warns(UserWarning, match=warning):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from slotwise.kernels.paging.append import FP8
+from slotwise.kernels.paging.append import FP8, append
 from slotwise.kvcache.attention import torch_attention
 from tests.kvcache.reference import assert_attends, fill, make_cache, random_qkv
 
@@ -66,7 +66,7 @@ def test_an_expired_nan_is_never_read(device):
     step = cache.step({0: 4351, 1: 2100})
     _, k, v = random_qkv(cache, step.num_tokens)
     k[256] = v[256] = torch.nan
-    cache._pool.kernels.append(k, v, step.places, *cache.layer_pages(0))
+    append.using(cache._pool.kernels)(k, v, step.places, *cache.layer_pages(0))
     q, k, v = random_qkv(cache, 2)
     out = cache.decode_step().attend(0, q, k, v, window=4095)
     assert_attends(out[:1], q[:1], *(x[257:] for x in cache.read(0, 0)))
