@@ -1,9 +1,10 @@
-"""A program written against a release keeps working.
+"""A program that follows the last release's manual keeps working.
 
-`python tests/released/test_release.py > tests/released/surface.json` records today's names.
+manual.txt has that manual's examples. surface.json has the names that it shows, with the
+`parameters` of each function. Replace both at a release, and at no other time.
 """
 
-import importlib
+import functools
 import inspect
 import json
 import re
@@ -13,9 +14,10 @@ from pathlib import Path
 
 import pytest
 
+from slotwise import kvcache, rdma, serving
+
 HERE = Path(__file__).parent
-# Their arguments are of private types.
-MADE_ONLY_BY_US = "Region.__init__", "Step.__init__", "Transfer.__init__"
+SURFACE = json.loads((HERE / "surface.json").read_text())
 
 
 def parameters(function):
@@ -32,42 +34,28 @@ def default_of(parameter):
     return re.sub(r" at 0x\w+", "", repr(parameter.default))
 
 
-def surface():
-    found = {}
-    for package in "kvcache", "rdma", "serving":
-        module = importlib.import_module(f"slotwise.{package}")
-        for name in module.__all__:
-            members = {name: (value := getattr(module, name))}
-            if inspect.isclass(value):
-                public = (each for each in dir(value) if each == "__init__" or each[0] != "_")
-                members |= {f"{name}.{each}": getattr(value, each, None) for each in public}
-            for label, member in members.items():
-                has_signature = inspect.isroutine(member) and label not in MADE_ONLY_BY_US
-                is_ours = str(getattr(member, "__module__", "")).startswith("slotwise")
-                found[label] = parameters(member) if has_signature and is_ours else []
-    return found
+def look_up(label):
+    """`label` is a public name, or a public class and one of its members."""
+    name, *member = label.split(".")
+    (package,) = (each for each in (kvcache, rdma, serving) if name in each.__all__)
+    return functools.reduce(getattr, [name, *member], package)
 
 
-def test_every_released_name_takes_its_released_arguments():
-    today = surface()
-    for name, released in json.loads((HERE / "surface.json").read_text()).items():
-        assert name in today
-        assert [each for each in released if each not in today[name]] == [], name
+@pytest.mark.parametrize(("label", "released"), SURFACE.items(), ids=SURFACE)
+def test_a_released_name_takes_its_released_arguments(label, released):
+    found = look_up(label)
+    if released:
+        today = parameters(found)
+        assert [each for each in released if each not in today] == []
         by_position = [each for each in released if each[1]]
-        assert today[name][: len(by_position)] == by_position, name
-        added = [each for each in today[name] if each not in released]
-        assert not released or all(default is not None for *_, default in added), name
+        assert today[: len(by_position)] == by_position
+        assert all(default is not None for *_, default in (x for x in today if x not in released))
 
 
 @pytest.mark.hub
-def test_the_first_releases_manual_runs(tmp_path):
+def test_the_last_releases_manual_runs(tmp_path):
     pages = re.findall(r"^```python\n(.*?)^```", (HERE / "manual.txt").read_text(), re.S | re.M)
-    assert len(pages) == 8
+    assert len(pages) == 6
     command = [sys.executable, "-c", "import sys\nfor page in sys.argv[1:]: exec(page, {})", *pages]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-
-
-if __name__ == "__main__":
-    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in surface().items())
-    print("{\n" + ",\n".join(lines) + "\n}")
