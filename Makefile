@@ -33,7 +33,7 @@ run-moe: .venv/installed
 	$(BIN)/python -m bench.moe.granite
 
 run-emulated: .venv/installed
-	$(BIN)/python tests/emulator/check_model.py $(ARGS)
+	PYTHONPATH=. $(BIN)/python tests/emulator/check_model.py $(ARGS)
 
 test: .venv/installed
 	@$(BIN)/python tests/link_pyverbs.py

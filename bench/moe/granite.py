@@ -13,10 +13,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.compare import OURS, compare
-from bench.judge import is_greedy
 from bench.moe import workload
 from bench.rehearsal import sized
 from slotwise.serving import load_model
+from tests.judge import is_greedy
 from tests.serving.tiny import alone
 
 ALL_CORES, RESIDENT, OFFLOAD = "no core left to the link", "the resident model", "disk offload"

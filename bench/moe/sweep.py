@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from bench.compare import compare
-from bench.judge import are_greedy
 from bench.moe import workload
 from slotwise.serving import load_model
+from tests.judge import are_greedy
 
 RESIDENT = "the resident model"
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from bench.compare import compare
-from bench.judge import is_greedy
 from bench.moe import workload
 from bench.rehearsal import sized
 from slotwise.serving import load_model
+from tests.judge import is_greedy
 
 BF16 = "the bf16 store"
 MOST_BYTES_READ = {"fp8": None, "int4": 0.1}

@@ -15,12 +15,12 @@ from functools import partial
 import pytest
 
 from bench.compare import OURS, compare, timed
-from bench.judge import are_greedy
 from bench.peers import PAGE_SIZE, HostScheduler, has_xqa
 from bench.rehearsal import sized
 from bench.serving import workloads
 from bench.serving.host_scheduled import HostScheduledDecoder
 from bench.serving.llama import HEADS, random_llama
+from tests.judge import are_greedy
 from tests.serving.tiny import random_prompts
 
 pytestmark = pytest.mark.filterwarnings("error:decoding eagerly")

@@ -11,11 +11,11 @@ import pytest
 from triton.testing import get_dram_gbps
 
 from bench.compare import OURS, compare
-from bench.judge import are_greedy
 from bench.peers import PAGE_SIZE
 from bench.rehearsal import sized
 from bench.serving import workloads
 from bench.serving.llama import random_llama
+from tests.judge import are_greedy
 from tests.serving.tiny import random_prompts
 
 pytestmark = pytest.mark.filterwarnings("error:decoding eagerly")

@@ -16,12 +16,12 @@ import pytest
 import torch
 
 from bench.compare import OURS, compare
-from bench.judge import are_greedy
 from bench.peers import PAGE_SIZE
 from bench.rehearsal import sized
 from bench.serving import workloads
 from bench.serving.host_speculating import HostSpeculatingDecoder
 from bench.serving.llama import random_llama
+from tests.judge import are_greedy
 
 pytestmark = pytest.mark.filterwarnings("error:decoding eagerly")
 

@@ -9,7 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-_WAITS_FOR_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
+_WAITS_FOR_THE_DEVICE = {
+    "_local_scalar_dense", "equal", "is_nonzero", "item", "masked_select", "nonzero",
+}  # fmt: skip
 # A replay has no forward pass, so the launches inside these are recorded in their place.
 _NEEDS_A_FORWARD_PASS = {"slotwise_internal::attend", "slotwise_internal::hand_over_latent"}
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)

@@ -1,4 +1,4 @@
-from bench.judge import are_greedy
+from tests.judge import are_greedy
 from tests.serving.tiny import alone, random_prompts, tiny_model
 
 

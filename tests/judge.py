@@ -8,12 +8,20 @@ MARGIN = 0.5
 
 
 @torch.no_grad()
-def is_greedy(model, prompt, output):
-    """Stock `model` reads the whole text, so that one near tie does not spoil what follows."""
+def stock_logits(model, prompt, output):
+    """The model reads the whole text, so that one near tie does not spoil the rows after it."""
     text = torch.tensor([prompt + output[:-1]], device=model.device)
-    logits = model(text, use_cache=False).logits[0, len(prompt) - 1 :].float()
-    chosen = logits[range(len(output)), output]
-    return bool((logits.amax(dim=1) - chosen <= MARGIN * logits.std(dim=1)).all())
+    return model(text, use_cache=False).logits[0, len(prompt) - 1 :].float()
+
+
+def shortfalls(logits, output):
+    """How far each chosen token's logit lies below the best one."""
+    return logits.amax(dim=1) - logits[range(len(output)), output]
+
+
+def is_greedy(model, prompt, output):
+    logits = stock_logits(model, prompt, output)
+    return bool((shortfalls(logits, output) <= MARGIN * logits.std(dim=1)).all())
 
 
 def are_greedy(model, prompts, outputs):
