@@ -6,20 +6,13 @@ from typing import Self
 import numpy as np
 import torch
 
-from slotwise.kernels.launch import choose
 from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
 from slotwise.kvcache.allocator import KvSlot, PageAllocator
-from slotwise.kvcache.attention.spec import LayerSpec, check_storage
-from slotwise.kvcache.checks import (
-    MAX_ROWS,
-    MAX_SEQ_LEN,
-    checked_device,
-    whole_number,
-)
-from slotwise.kvcache.groups import MAX_LAYERS, LayerGroups
-from slotwise.kvcache.pool import Pool, Scale
-from slotwise.kvcache.sizes import bytes_in
-from slotwise.kvcache.step import Step, batches_of
+from slotwise.kvcache.attention.spec import LayerSpec
+from slotwise.kvcache.checks import MAX_ROWS, MAX_SEQ_LEN, whole_number
+from slotwise.kvcache.config import MAX_LAYERS, CacheConfig, LayerGroups, Scale
+from slotwise.kvcache.pool import Pool
+from slotwise.kvcache.step import Step
 from slotwise.kvcache.transfer import capturing, read_back
 
 
@@ -53,10 +46,8 @@ class PagedKvCache:
     ) -> None:
         layers = whole_number("num_layers", num_layers, 1, MAX_LAYERS)
         specs = [LayerSpec(num_kv_heads, head_dim)] * layers
-        self._allocate(
-            LayerGroups(specs, page_size, max_slots, max_seq_len), num_pages, memory,
-            dtype, kv_dtype, (k_scale, v_scale), device, layout, decode, cascade, kernels,
-        )  # fmt: skip
+        groups = LayerGroups(specs, page_size, max_slots, max_seq_len)
+        self._allocate(CacheConfig.from_arguments(groups, locals()))
 
     @classmethod
     def for_layers(
@@ -84,72 +75,64 @@ class PagedKvCache:
 
         `num_pages` is what the layers that see furthest get. So do the others, unless they are told
         `max_step_tokens`, the most new tokens in one step: then they get only what they can use.
+        That is two steps' worth beyond their windows, so requests that each take a long step and
+        then sit idle can cause `OutOfPages`. Choose a page size that divides every chunk, since a
+        request holds `lcm(chunk, page_size)` tokens of a chunked layer.
         """
         groups = LayerGroups(
             specs, page_size, max_slots, max_seq_len, keep_every_page, max_step_tokens
         )
         cache = cls.__new__(cls)
-        cache._allocate(
-            groups, num_pages, memory,
-            dtype, kv_dtype, (k_scale, v_scale), device, layout, decode, cascade, kernels,
-        )  # fmt: skip
+        cache._allocate(CacheConfig.from_arguments(groups, locals()))
         return cache
 
-    @torch.inference_mode(False)  # or the tensors could be written only in inference mode
-    def _allocate(
-        self, groups: LayerGroups, num_pages: int | None, memory: int | str | None,
-        dtype: torch.dtype, kv_dtype: torch.dtype | None, scales: tuple[Scale, Scale],
-        device: torch.device | str, layout: str, decode: str, cascade: bool, kernels: str,
-    ) -> None:  # fmt: skip
-        check_storage(dtype, kv_dtype, layout)
-        kv_dtype = kv_dtype or dtype
-        self.layers, self.page_size = groups.specs, groups.page_size
-        self.dtype, self.device = dtype, checked_device(device)
-        self.kernels = choose(kernels, self.device)
-        if (num_pages is None) == (memory is None):
-            raise ValueError("size the pool with one of num_pages and memory")
-        if memory is not None:
-            num_pages = groups.pages_in(bytes_in(memory, self.device), kv_dtype.itemsize)
-            if not num_pages:
-                one = groups.pool_bytes(1, kv_dtype.itemsize)
-                raise ValueError(f"memory={memory!r} holds no page: one takes {one:,} bytes")
-        self.num_pages = whole_number("num_pages", num_pages, 1)
-
-        self._pool = pool = Pool(
-            groups, self.num_pages, dtype, kv_dtype, scales,
-            self.device, layout, decode, cascade, self.kernels,
-        )  # fmt: skip
-        tables = groups.tables(self.num_pages, self.device)
-        self._allocator = PageAllocator(
-            tables, groups.step_pages, pool.kernels, pool.copy_if_shared
-        )
+    @torch.inference_mode(False)  # Otherwise the tensors could be written only in inference mode.
+    def _allocate(self, config: CacheConfig) -> None:
+        self.layers, self.page_size = config.groups.specs, config.groups.page_size
+        self.num_pages, self.dtype = config.num_pages, config.dtype
+        self.device, self.kernels = config.device, config.kernels
+        # `PrefixIndex` and `DecodeGraph` are built on these two. They are no part of the API.
+        self.pool = Pool(config)
+        self.allocator = PageAllocator(config, self.pool)
 
     # Requests
 
     def acquire(self, request_id: int) -> KvSlot:
         """Give a new request the lowest vacant slot. Any u64 is an id."""
-        return self._allocator.acquire(request_id)
+        return self.allocator.acquire(request_id)
 
     def release(self, request_id: int) -> None:
         """Free the request's slot, and those of its pages that nothing else holds."""
-        self._allocator.release([request_id])
+        self.allocator.release([request_id])
 
     def release_many(self, request_ids: Iterable[int]) -> None:
         """Release these requests together, in as many launches as one takes."""
-        self._allocator.release(request_ids)
+        self.allocator.release(request_ids)
 
     def fork(self, request_id: int, new_id: int) -> KvSlot:
         """Start `new_id` with the same tokens. Full pages are shared; a partial one is copied."""
-        return self._allocator.fork(request_id, new_id)
+        return self.allocator.fork(request_id, new_id)
 
     def truncate(self, request_id: int, length: int) -> KvSlot:
         """Keep the first `length` tokens. A cut inside a shared page copies that page."""
-        return self._allocator.truncate(request_id, length)
+        return self.allocator.truncate(request_id, length)
 
     def shortest_cut(self, request_id: int) -> int:
         """`truncate` takes 0, or any length from this on. It always takes the last step's start."""
-        slot, _ = self._allocator.running_slot(request_id)
-        return self._allocator.state.bounds.shortest_cut(slot)
+        slot, _ = self.allocator.running_slot(request_id)
+        return self.allocator.bounds.shortest_cut(slot)
+
+    def copy_request(self, source: Self, request_id: int, new_id: int) -> None:
+        """Give the empty request `new_id` a copy of all that a request of another cache holds."""
+        if source.pool.config.page_format != self.pool.config.page_format:
+            raise ValueError("the two caches store their pages differently")
+        old_slot, length = source.allocator.running_slot(request_id)
+        new_slot = self.allocator.empty_slot(new_id)
+        whole_number("the copy's length (see max_seq_len)", length, 0, self.max_seq_len)
+        old_pages = source.allocator.pages_of(old_slot)
+        self.allocator.fill_with_free_pages(new_slot, [len(pages) for pages in old_pages], length)
+        for group, pages in enumerate(self.allocator.pages_of(new_slot)):
+            self.pool.copy_from(source.pool, group, old_pages[group], pages)
 
     def stop_when(
         self,
@@ -163,7 +146,7 @@ class PagedKvCache:
 
         With `keep_pages` it holds its pages until it is released, so that they can be published.
         """
-        self._allocator.stop_when(request_id, length, tokens, keep_pages)
+        self.allocator.stop_when(request_id, length, tokens, keep_pages)
 
     def widen(self, max_slots: int, max_seq_len: int) -> None:
         """Raise the two limits to at least these. Requests keep their slots and pages."""
@@ -172,110 +155,133 @@ class PagedKvCache:
             max(whole_number("max_seq_len", max_seq_len, 1, MAX_SEQ_LEN), self.max_seq_len),
         )
         if limits != (self.max_slots, self.max_seq_len):
-            self._allocator.widen(*limits)
+            self.allocator.widen(*limits)
+
+    def tighten_bounds(self, max_lengths: Mapping[int, int]) -> None:
+        """Tell the host that these requests are no longer than this, without asking the device.
+
+        After a rollback it counts every draft token as kept, and would wait to learn otherwise.
+        """
+        slots = np.array(self.allocator.slots_of(max_lengths), int)
+        with self.allocator:
+            self.allocator.bounds.tighten(slots, np.array(list(max_lengths.values()), int))
+
+    def free_expired_pages(self) -> None:
+        """Free the pages behind each request's window or chunk now, and not at its next step."""
+        self.allocator.free_expired_pages()
 
     # Steps
 
     def step(self, new_tokens: Mapping[int, int]) -> Step:
         """Commit `new_tokens[id]` more tokens for each request, in that order."""
-        stepper = self._allocator.stepper
-        advance = stepper.step(new_tokens)
-        return Step(stepper, self._pool, advance, batches_of(advance, is_prefill=True))
+        return Step(self.allocator, *self.allocator.step(new_tokens))
 
     def set_decoding(self, request_ids: Iterable[int] | None, num_rows: int | None = None) -> None:
         """Choose the rows of `decode_step`, padded to `num_rows`. A released one becomes padding.
 
         None restores the default: every live request, oldest first.
         """
-        self._allocator.stepper.set_decoding(request_ids, num_rows)
+        self.allocator.set_decoding(request_ids, num_rows)
 
     def decode_step(self, tokens_per_row: int = 1) -> Step:
-        """Commit one more token a row, or a few drafts to verify. Nothing crosses to the device.
+        """Commit one more token a row, or a few draft tokens to verify. Nothing is uploaded.
 
-        In a CUDA graph, a row that finds no room stalls instead of raising.
+        In a CUDA graph, a row that finds no room stalls instead of raising. The host cannot count
+        the replays of your own graph, so from then on each call that takes or counts pages waits.
         """
         tokens_per_row = whole_number("tokens_per_row", tokens_per_row, 1, MAX_TOKENS_PER_ROW)
-        stepper = self._allocator.stepper
-        rows = stepper.count_decode_rows()
-        if capturing(self.device):
-            longest = stepper.state.table.longest
-            advance = stepper.decode_for_graph(np.full(rows, longest), tokens_per_row, longest)
-            stepper.state.bounds.caller_replays = True
-            batches = batches_of(advance, replayed_by="caller", max_kv_len=longest)
-        else:
-            advance = stepper.decode(rows, tokens_per_row, stall=False)
-            batches = batches_of(advance)
-        return Step(stepper, self._pool, advance, batches)
+        allocator = self.allocator
+        if not capturing(self.device):
+            return Step(allocator, *allocator.decode(tokens_per_row))
+        longest = allocator.table.longest
+        lengths = np.full(allocator.num_decode_rows(), longest)
+        outputs = allocator.decode_for_graph(lengths, tokens_per_row, longest, "caller")
+        return Step(allocator, *outputs)
 
     # Look-ups, which may wait for the device
 
     def slot(self, request_id: int) -> KvSlot:
-        state = self._allocator.state
-        slot = state.ids.slot_of(request_id)
-        state.bounds.catch_up()
-        return KvSlot(int(request_id), slot, int(state.bounds.lengths[slot]))
+        (slot,), bounds = self.allocator.slots_of([request_id]), self.allocator.bounds
+        bounds.catch_up()
+        return KvSlot(int(request_id), slot, int(bounds.lengths[slot]))
 
     def read(self, request_id: int, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
         """A copy of the request's K and V, each `[position, heads, head_dim]`.
 
         A layer that has given up pages has only the last tokens.
         """
-        layer, slot = self._pool.checked_layer(layer), self.slot(request_id)
-        pages = self._allocator.pages_of(slot.kv_cache_idx)[self._pool.groups.group_of[layer]]
+        group, slot = self.pool.group_of(layer), self.slot(request_id)
+        pages = self.allocator.pages_of(slot.kv_cache_idx)[group]
         unused = -slot.position % self.page_size
-        k, v = self._pool.read(layer, pages, len(pages) * self.page_size - unused)
-        return k, v
+        return self.pool.read(layer, pages, len(pages) * self.page_size - unused)
 
     def layer_pages(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The layer's K and V pools themselves, in the cache's layout, for other kernels."""
-        return self._pool.pages[self._pool.checked_layer(layer)]
+        return self.pool.pages[self.pool.checked_layer(layer)]
 
     @property
     def free_pages(self) -> int:
-        """Of `num_pages`: those of the layers that see furthest."""
-        bounds = self._allocator.state.bounds
-        bounds.catch_up()
-        return bounds.groups[0].free_pages
+        """How many of `num_pages` are free. They are the pages of the layers that see furthest."""
+        self.allocator.recover_if_dirty()
+        return self.allocator.bounds.free_pages()
 
     def has_room(self, pages: int) -> bool:
         """Whether requests can grow by so many pages. Waits only if the host's count is short."""
-        return self._allocator.state.bounds.has_room(pages)
+        return self.allocator.has_room(pages)
 
     def finished(self) -> list[int]:
         """The requests that `Step.retire` has finished."""
-        return self._flagged(self._allocator.state.table.finished)
+        return self._flagged(self.allocator.table.finished)
 
     def stalled(self) -> list[int]:
         """The requests that found no room in their latest step."""
-        return self._flagged(self._allocator.state.table.stalled)
+        return self._flagged(self.allocator.table.stalled)
+
+    # Another thread may read these. They must not call `recover_if_dirty`, which would take a
+    # change in progress for an interrupted one.
 
     @property
     def request_ids(self) -> list[int]:
-        return self._allocator.request_ids
+        return list(self.allocator.slots)
 
     @property
     def max_slots(self) -> int:
-        return self._allocator.max_slots
+        return self.allocator.table.positions.shape[0]
 
     @property
     def max_seq_len(self) -> int:
-        return self._allocator.max_seq_len
+        return self.allocator.table.max_seq_len
+
+    @property
+    def max_pages_per_request(self) -> int:
+        """The most of `num_pages` that a request holds at once, if every layer frees old pages."""
+        return self.pool.groups.max_pages(slots=1)
 
     @property
     def saturated(self) -> torch.Tensor:
         """`[num_layers]` on the device: 1 once the layer has clamped a K or V to fit FP8."""
-        return self._pool.saturated
+        return self.pool.saturated
 
     @property
     def attention_backends(self) -> list[str]:
         """The attention backends that have really run."""
-        return self._pool.attention.backends
+        return self.pool.selector.backends
 
     def _flagged(self, flags: torch.Tensor) -> list[int]:
-        (flags_cpu,), slots = read_back(flags), self._allocator.state.ids.slots
-        return [request_id for request_id, slot in slots.items() if flags_cpu[slot]]
+        self.allocator.recover_if_dirty()
+        (flags_cpu,) = read_back(flags)
+        return [request_id for request_id, slot in self.allocator.slots.items() if flags_cpu[slot]]
 
 
-def parts_of(cache: PagedKvCache) -> tuple[PageAllocator, Pool]:
-    """For what is built on a cache. Not attributes, which would make them public."""
-    return cache._allocator, cache._pool
+# TRANSITION
+PagedKvCache._pool = property(lambda self: self.pool)
+PagedKvCache._allocator = property(lambda self: self.allocator)
+PageAllocator.state = property(lambda self: self)
+PageAllocator.expire = PageAllocator.free_expired_pages
+Pool.kernels = property(lambda self: self.config.kernels)
+LayerGroups.most_pages = lambda self, reach, slots: self.max_pages(slots)
+
+
+def parts_of(cache):
+    cache.allocator.tighten = cache.tighten_bounds
+    return cache.allocator, cache.pool

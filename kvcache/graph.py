@@ -2,18 +2,14 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
-
-import numpy as np
 
 from slotwise.kernels.launch import power_of_two
 from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
-from slotwise.kvcache.cache import PagedKvCache, parts_of
+from slotwise.kvcache.cache import PagedKvCache
 from slotwise.kvcache.capture import CudaRecorder, first_cause, recorder_for
 from slotwise.kvcache.checks import true_or_false, whole_number
-from slotwise.kvcache.pool import Pool
-from slotwise.kvcache.step import Step, batches_of
+from slotwise.kvcache.step import Step
 
 Result = TypeVar("Result")
 
@@ -22,7 +18,7 @@ _SHORTEST_BUCKET = 256  # tokens
 
 class _Capture(NamedTuple):
     replay: Callable[[], None]
-    step: Step  # it holds arrays that the graph uses
+    step: Step  # It keeps alive the arrays that the graph uses.
     result: Any
 
 
@@ -44,15 +40,14 @@ class DecodeGraph(Generic[Result]):
         capture: bool = True,
         tokens_per_row: int = 1,
     ) -> None:
-        allocator, self._pool = parts_of(cache)
-        self._stepper = allocator.stepper
+        self._cache, self._allocator = cache, cache.allocator
         self._run_step = run_step
         self._tokens_per_row = whole_number("tokens_per_row", tokens_per_row, 1, MAX_TOKENS_PER_ROW)
-        # The twins read back.
+        # The torch kernels wait for the device, so a graph cannot hold them.
         capture = true_or_false("capture", capture) and cache.kernels == "triton"
         self._recorder = recorder_for(cache.device) if capture else None
         self._captures: dict[tuple[int, int], _Capture] = {}
-        self._tables = self._stepper.state.tables  # those whose addresses they hold
+        self._tables = self._allocator.tables  # The graphs hold the addresses of these.
         self.eager_reason: str | None = None  # why a capture failed, if one has
 
     @property
@@ -66,58 +61,51 @@ class DecodeGraph(Generic[Result]):
 
     def warm_up(self) -> None:
         """Capture a graph for every number of rows now. No request is needed, and none advances."""
-        most = len(self._stepper.state.table.positions)
-        # One row shows at little cost which attention serves. The rest fit in the largest's memory.
+        most = self._cache.max_slots
+        # One row shows cheaply which backend serves. The rest fit in the largest graph's memory.
         for rows in 1, *(1 << power for power in range((most - 1).bit_length(), 0, -1)):
             self._capture_for(rows)
 
     def replay(self) -> Result:
         """Run one step, and return what `run_step` returned. The next replay overwrites that."""
-        stepper, tokens = self._stepper, self._tokens_per_row
-        rows = stepper.count_decode_rows()
+        allocator, tokens = self._allocator, self._tokens_per_row
+        rows = allocator.num_decode_rows()
         if not (capture := self._capture_for(rows)):
-            advance = stepper.decode(rows, tokens, stall=True)
-            return self._run_step(Step(stepper, self._pool, advance, batches_of(advance)))
-
-        state = stepper.state
-        slots = state.rows.slots_cpu[: power_of_two(rows)]
-        lengths = state.bounds.lengths_after(slots, tokens, stall=True)
-        with state:
-            state.epoch += 1
-            state.bounds.charge(slots, lengths, tokens, stall=True)
-            capture.replay()
+            return self._run_step(Step(allocator, *allocator.decode(tokens, stall=True)))
+        allocator.replay(capture.replay, power_of_two(rows), tokens)
         return capture.result
 
     def _capture_for(self, rows: int) -> _Capture | None:
         """The graph for the next step of so many rows, captured if it is new; None if eager."""
-        state = self._stepper.state
-        if self._recorder and self._tables is not state.tables:  # the cache was widened
-            self._captures, self._tables = {}, state.tables
-            self._recorder = recorder_for(self._stepper.device)
+        allocator = self._allocator
+        if self._recorder and self._tables is not allocator.tables:  # The cache was widened.
+            self._captures, self._tables = {}, allocator.tables
+            self._recorder = recorder_for(allocator.device)
         if not self._recorder:
             return None
-        slots, max_kv_len = state.rows.slots_cpu[: power_of_two(rows)], state.table.longest
-        lengths = partial(state.bounds.lengths_after, slots, self._tokens_per_row, stall=True)
-        if pads_every_row(self._pool):
-            max_kv_len = min(max(power_of_two(int(lengths().max())), _SHORTEST_BUCKET), max_kv_len)
-        if (len(slots), max_kv_len) not in self._captures:
-            self._capture(self._recorder, lengths(), max_kv_len)
-        return self._captures.get((len(slots), max_kv_len))
+        rows = min(power_of_two(rows), self._cache.max_slots)
+        max_kv_len = allocator.table.longest
+        if pads_every_row(self._cache):
+            longest = int(allocator.lengths_after_replay(rows, self._tokens_per_row).max())
+            max_kv_len = min(max(power_of_two(longest), _SHORTEST_BUCKET), max_kv_len)
+        if (rows, max_kv_len) not in self._captures:
+            self._capture(self._recorder, rows, max_kv_len)
+        return self._captures.get((rows, max_kv_len))
 
-    def _capture(self, recorder: CudaRecorder, bounds: np.ndarray, max_kv_len: int) -> None:
-        stepper, runs = self._stepper, []
+    def _capture(self, recorder: CudaRecorder, rows: int, max_kv_len: int) -> None:
+        allocator, tokens, runs = self._allocator, self._tokens_per_row, []
+        lengths = allocator.lengths_after_replay(rows, tokens)
 
         def work() -> None:
-            advance = stepper.decode_for_graph(bounds, self._tokens_per_row, max_kv_len)
-            batches = batches_of(advance, replayed_by="DecodeGraph", max_kv_len=max_kv_len)
-            step = Step(stepper, self._pool, advance, batches)
+            outputs = allocator.decode_for_graph(lengths, tokens, max_kv_len, "DecodeGraph")
+            step = Step(allocator, *outputs)
             runs.append((step, self._run_step(step)))
 
         try:
-            with stepper.state.rows.idle():
-                self._captures[len(bounds), max_kv_len] = _Capture(recorder.record(work), *runs[-1])
+            with allocator.idle_rows():
+                self._captures[rows, max_kv_len] = _Capture(recorder.record(work), *runs[-1])
         except Exception as error:
-            if not runs:  # it fails eagerly too
+            if not runs:  # The step fails eagerly too.
                 raise
             self.eager_reason = f"the step cannot be captured ({first_cause(error)})"
             self._recorder = None
@@ -125,6 +113,6 @@ class DecodeGraph(Generic[Result]):
             warnings.warn(f"decoding eagerly: {self.eager_reason}", stacklevel=4)
 
 
-def pads_every_row(pool: Pool) -> bool:
+def pads_every_row(cache: PagedKvCache) -> bool:
     """Torch attention on a GPU reads `max_kv_len` keys a row, so its graphs go by length too."""
-    return pool.device.type == "cuda" and "torch" in pool.attention.backends
+    return cache.device.type == "cuda" and "torch" in cache.attention_backends

@@ -1,4 +1,4 @@
-"""What the host knows about the slot tables without asking the device."""
+"""What the host knows about lengths and free pages, so that a step need not wait to ask."""
 
 import contextlib
 
@@ -8,7 +8,6 @@ from slotwise.kernels.launch import ceil_div
 from slotwise.kernels.paging.release import out_of_reach
 from slotwise.kernels.paging.slot_table import SlotTable
 from slotwise.kvcache.errors import OutOfPages
-from slotwise.kvcache.slot_ids import SlotIds
 from slotwise.kvcache.transfer import read_back, upload
 
 # FlashInfer counts a batch's keys in int32. This leaves the kernels' loops room to overshoot.
@@ -25,7 +24,7 @@ class GroupBounds:
         self.charged = np.zeros_like(self.first_pages)  # at most so many pages are a slot's alone
 
     def freed_by_sharers(self, slots: np.ndarray, shared_pages: np.ndarray) -> int:
-        """Of the pages that a step's rows give up: those taken for shared that do come free."""
+        """Count the pages that a step's rows give up, and that come free though marked shared."""
         table, slots = self.table, slots[slots >= 0]
         pages = out_of_reach(table, upload(slots, table.positions.device))
         pages, holders = pages.unique(return_counts=True)
@@ -50,12 +49,16 @@ class HostBounds:
     """
 
     def __init__(
-        self, tables: list[SlotTable], ids: SlotIds, step_pages: int, caller_replays: bool = False
+        self,
+        tables: list[SlotTable],
+        slots: dict[int, int],
+        step_pages: int,
+        caller_replays: bool = False,
     ) -> None:
-        self._table, self._ids = tables[0], ids
+        self._table, self._slots = tables[0], slots
         size = len(self._table.positions) + 1
         self.lengths = np.zeros(size, np.int64)
-        self.exact = np.ones(size, bool)  # the length, and the first pages
+        self.exact = np.ones(size, bool)  # whether a slot's length and first pages are exact
         self.running = np.arange(size) < size - 1
         self.shared_pages = np.zeros(size, np.int64)  # how many leading pages may be shared
         self.groups = [GroupBounds(table) for table in tables]
@@ -85,12 +88,12 @@ class HostBounds:
             self.catch_up()
         for slot in slots[~self.running[slots]]:
             if not (or_kept and self.lengths[slot]):
-                raise ValueError(f"request {self._ids.request_in(slot)} has finished: release it")
+                raise ValueError(f"request {self.request_in(slot)} has finished: release it")
 
     def missing(self, pages: int) -> list[int]:
         """How many more each group needs free, as far as the host knows, for slots to grow so much.
 
-        A group that follows gives pages up as it goes, so it needs no more than one step's.
+        Every group but the first frees pages as it goes, so it needs no more than one step's.
         """
         wanted = [pages] + [min(pages, self.step_pages)] * (len(self.groups) - 1)
         return [max(n - group.free_pages, 0) for n, group in zip(wanted, self.groups, strict=True)]
@@ -104,11 +107,36 @@ class HostBounds:
         if not self.has_room(pages):
             raise self.groups[int(np.argmax(self.missing(pages)))].out_of_pages(pages, what)
 
+    def require_room_for_cut(self, slot: int, column: int) -> None:
+        """Refuse to cut a slot inside a shared page, if there would be no page to copy that to."""
+        if self.has_room(1):
+            return
+        end = ceil_div(int(self.lengths[slot]), self._table.page_size)
+        for group in self.groups:
+            pages = group.table.page_table[slot, column:end]
+            # A page of its own will do: the cut one needs no copy, or a later one comes free.
+            if group.free_pages < 1 and read_back(group.table.ref_counts[pages])[0].min() > 1:
+                raise group.out_of_pages(1, "a cut inside a shared page")
+
+    def free_pages(self) -> int:
+        """Wait for the device, and count the first group's free pages."""
+        self.catch_up()
+        return self.groups[0].free_pages
+
+    def full_pages(self, group: int, slot: int) -> range:
+        """The page table columns in which a slot holds full pages. The slot must be exact."""
+        end = self.lengths[slot] // self._table.page_size
+        return range(self.groups[group].first_pages[slot], end)
+
+    def request_in(self, slot: int) -> int:
+        """This searches, so it is only for error messages."""
+        return next(request_id for request_id, own in self._slots.items() if own == slot)
+
     def pages(self, lengths: np.ndarray) -> int:
         return int(ceil_div(lengths, self._table.page_size).sum())
 
     def shortest_cut(self, slot: int) -> int:
-        """The least length, but 0, whose next query finds all its keys. The slot must be exact."""
+        """The least length above 0 whose next query finds all its keys. The slot must be exact."""
         firsts = ((int(group.first_pages[slot]), group.table.reach) for group in self.groups)
         pages = max((first + reach.behind for first, reach in firsts if first), default=0)
         return pages * self._table.page_size
@@ -123,12 +151,13 @@ class HostBounds:
         if not self.caller_replays:
             with contextlib.suppress(OutOfPages, ValueError):
                 return self._checked_lengths(slots, counts, stall, may_wait=False)
-        self.catch_up()  # only exact figures may refuse a step
+        self.catch_up()  # Only exact figures may refuse a step.
         return self._checked_lengths(slots, counts, stall, may_wait=True)
 
     def charge(
         self, slots: np.ndarray, lengths: np.ndarray, counts: np.ndarray | int, stall: bool = False
     ) -> None:
+        """Record a step, and take the most pages that it may need off the free counts."""
         for group in self.groups:
             group.first_pages[slots], charged = self._after_step(group, slots, lengths, counts)
             group.free_pages -= int((charged - group.charged[slots]).sum())
@@ -173,7 +202,7 @@ class HostBounds:
     def _after_step(
         self, group: GroupBounds, slots: np.ndarray, lengths: np.ndarray, counts: np.ndarray | int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' first pages, and their charges."""
+        """The rows' first pages after a step, and the most pages that each then holds alone."""
         table, first = group.table, group.first_pages[slots]
         charged = self._own_pages(group, slots, lengths)
         if table.expires:
@@ -192,7 +221,7 @@ class HostBounds:
             lengths = np.minimum(lengths, table.longest)
         elif lengths.max() > table.max_seq_len:
             raise ValueError(
-                f"request {self._ids.request_in(slots[lengths.argmax()])} would have "
+                f"request {self.request_in(slots[lengths.argmax()])} would have "
                 f"{lengths.max():,} tokens, past max_seq_len ({table.max_seq_len:,})"
             )
         for group in [] if stall else self.groups:

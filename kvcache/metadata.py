@@ -16,7 +16,8 @@ class FlashInferKvMetadata:
     """Row i holds the pages `paged_kv_indices[paged_kv_indptr[i] : paged_kv_indptr[i + 1]]`.
 
     Its length is `(pages - 1) * page_size + paged_kv_last_page_len[i]`. The arrays are int32 and
-    on one device, and the indices may run on past the last row's.
+    on one device, and the indices may run on past the last row's. An empty row has no pages and a
+    last length of `page_size`, which FlashInfer's `get_seq_lens` misreports.
 
     >>> table, lengths = torch.tensor([[7, 2], [5, -1]]), torch.tensor([6, 4])
     >>> metadata = FlashInferKvMetadata.from_page_table(table, lengths, page_size=4)
@@ -125,10 +126,10 @@ class FlashInferKvMetadata:
 
 
 class DraftMetadata(FlashInferKvMetadata):
-    """The metadata of `requests` with a row for each of their drafts, which ends at that token.
+    """The metadata of `requests` with a row for each draft token, which ends at that token.
 
-    Attention never reads it, so each look at its arrays writes them, in one launch. A graph may
-    have been replayed since the last.
+    Attention never reads it, so its arrays are written on demand. Each read is one launch, since
+    a graph may have been replayed since the last.
     """
 
     def __init__(
@@ -156,7 +157,7 @@ class DraftMetadata(FlashInferKvMetadata):
 
 
 def check_open(metadata: FlashInferKvMetadata) -> Csr:
-    """Returns the arrays that it was made from."""
+    """Refuse closed metadata, and return the arrays that it was made from."""
     if metadata._arrays is None:
         raise ClosedMetadata("this metadata is closed")
     return metadata._arrays

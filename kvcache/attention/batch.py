@@ -1,7 +1,7 @@
 """What attention is told about one step."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -11,10 +11,13 @@ from slotwise.kvcache import transfer
 from slotwise.kvcache.errors import KvCacheError
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 
+ReplayedBy = Literal["DecodeGraph", "caller"]
+_NO_TOKENS = torch.empty(0, dtype=torch.int64, device="cpu")
+
 
 @dataclass(eq=False)
-class Batch:
-    """One step, shared by all its layers. A row here is one CSR row; it may be empty."""
+class AttentionMetadata:
+    """One step, shared by all its layers. A row is one request's CSR row, and may be empty."""
 
     metadata: FlashInferKvMetadata
     qo_indptr: torch.Tensor  # int32 [rows + 1] where each row's queries start
@@ -25,11 +28,13 @@ class Batch:
     # and where the host knows their query counts, those are equal.
     is_prefill: bool = False
     # Who replays the graph that holds, or may come to hold, these launches.
-    replayed_by: Literal["DecodeGraph", "caller"] | None = None
+    replayed_by: ReplayedBy | None = None
     max_kv_len: int | None = None  # set with `replayed_by`: no replay has a longer row
     # These two follow from `qo_indptr_cpu`, if there is one.
-    num_tokens: int = 0  # the rows of Q. Those past the live ones are padding
-    max_query_len: int = 0  # it sizes tiles, and a row with more queries is still right
+    num_tokens: int = 0  # Q has so many rows, of which the last may be padding.
+    max_query_len: int = 0  # It sizes tiles. A row with more queries is still right.
+    # [tokens] where the new K and V go. It is empty if the caller has stored them already.
+    slot_mapping: torch.Tensor = _NO_TOKENS
     # What has been chosen or prepared for each kind of layer. A graph keeps its batch alive.
     plans: dict[Any, Any] = field(default_factory=dict)
 
@@ -57,8 +62,31 @@ class Batch:
             return self.qo_indptr_cpu, self.lengths_cpu
         return self.qo_indptr_cpu, transfer.read_back(self.metadata.lengths())[0]
 
-    def unplanned(self, **changes: Any) -> "Batch":
+    def unplanned(self, **changes: Any) -> Self:
         return replace(self, plans={}, **changes)
+
+
+class FirstLayer:
+    """Tells a forward pass's first layer from the others, without being told where passes begin.
+
+    The first layer finishes a plan for ragged queries, since only Q bounds the number of tokens.
+    One plan may see several passes, as a warm-up and then a capture are, and a graph must hold the
+    launch for itself. So a pass also begins with a capture, and when its first pool comes again.
+    Nothing tells one capture from the next, so each layer is first in a graph that lacks the plan.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._plan_is_captured = transfer.capturing(device)
+        self._pass: tuple[int, bool] | None = None
+        self._first_pool = 0
+
+    def is_first(self, tokens: int, pool: torch.Tensor) -> bool:
+        is_captured = transfer.capturing(pool.device)
+        is_same_pass = (tokens, is_captured) == self._pass and pool.data_ptr() != self._first_pool
+        if is_same_pass and (self._plan_is_captured or not is_captured):
+            return False
+        self._pass, self._first_pool = (tokens, is_captured), pool.data_ptr()
+        return True
 
 
 def refuse_setup_in_capture(device: torch.device) -> None:
@@ -75,3 +103,6 @@ def check_query_counts(qo_indptr: np.ndarray, lengths: np.ndarray, name: str) ->
         raise ValueError(f"{name} must start at 0 and never fall")
     for row in np.flatnonzero((counts > lengths) & (lengths > 0)):
         raise ValueError(f"row {row} has {counts[row]} queries but only {lengths[row]} keys")
+
+
+Batch = AttentionMetadata

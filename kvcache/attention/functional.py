@@ -9,10 +9,19 @@ import torch
 from slotwise.kernels import ops
 from slotwise.kernels.launch import choose
 from slotwise.kernels.paging.append import FP8
-from slotwise.kvcache.attention.batch import Batch, check_query_counts
-from slotwise.kvcache.attention.csr_attention import CsrAttention
-from slotwise.kvcache.attention.pools import Pages, Pools, checked_pools, token_major
-from slotwise.kvcache.attention.spec import LAYOUTS, Layer, LayerSpec, Scales, check_pool_scales
+from slotwise.kvcache.attention.batch import AttentionMetadata, check_query_counts
+from slotwise.kvcache.attention.selector import BackendSelector
+from slotwise.kvcache.attention.spec import (
+    LAYOUTS,
+    Layer,
+    LayerSpec,
+    Pages,
+    Pools,
+    Scales,
+    check_pool_scales,
+    checked_pools,
+    token_major,
+)
 from slotwise.kvcache.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -54,8 +63,9 @@ def append_kv(
     check_tensor("qo_indptr", qo_indptr, (rows + 1,), INDEX_DTYPES, None)
     if qo_indptr.device != device:
         qo_indptr = upload(qo_indptr.cpu().numpy(), device)
-    places = ops.locate(qo_indptr.int(), *metadata.arrays, metadata.page_size, len(k), kernels)
-    ops.append(k, v, places, k_pages, v_pages, k_scale, v_scale, kernels)
+    csr, page_size = metadata.arrays, metadata.page_size
+    slot_mapping = ops.locate(qo_indptr.int(), *csr, page_size, len(k), kernels)
+    ops.append(k, v, slot_mapping, k_pages, v_pages, k_scale, v_scale, kernels)
 
 
 @torch.compiler.disable
@@ -86,28 +96,28 @@ def paged_attention(
             "paged_attention checks its batch on the host, so a graph cannot hold it"
         )
     stream = torch.cuda.current_stream(k_pages.device) if k_pages.is_cuda else None
-    attention = _attention(k_pages.device, stream, threading.get_ident())
-    batch = _batch(metadata, qo_indptr, attention)
+    selector = _attention(k_pages.device, stream, threading.get_ident())
+    batch = _batch(metadata, qo_indptr, selector)
     tokens = batch.num_tokens
     given = tokens if qo_indptr is None else max(tokens, len(q))
     check_queries(q, given, k_pages, _compute_dtypes(k_pages))
     spec = LayerSpec(k_pages.shape[2], k_pages.shape[3], window, soft_cap)
     layer = Layer(spec, q.shape[1], metadata.page_size, q.dtype, k_pages.dtype, layout)
     scales = Scales.checked(layer, scale, k_scale, v_scale)
-    out = attention.run(batch, layer, q[:tokens], pools, scales)
+    out = selector.select_for_run(batch, layer, pools).run(batch, q[:tokens], pools, scales)
     return out if tokens == len(q) else torch.cat([out, torch.zeros_like(q[tokens:])])
 
 
 @functools.cache
-def _attention(device: torch.device, stream: object, thread: int) -> CsrAttention:
+def _attention(device: torch.device, stream: object, thread: int) -> BackendSelector:
     """Calls that may run at once must not write their schedules in the same place."""
-    return CsrAttention(device, "auto", choose("auto", device), cascade=False)
+    return BackendSelector(device, "auto", choose("auto", device), cascade=False)
 
 
 def _batch(
-    metadata: FlashInferKvMetadata, qo_indptr: torch.Tensor | None, attention: CsrAttention
-) -> Batch:
-    """It is kept with the metadata for this `attention` alone, since it holds that one's plans."""
+    metadata: FlashInferKvMetadata, qo_indptr: torch.Tensor | None, selector: BackendSelector
+) -> AttentionMetadata:
+    """The batch is kept with the metadata for each selector, since it holds that one's plans."""
     rows = len(metadata.paged_kv_last_page_len)
     if qo_indptr is None:
         starts = np.arange(rows + 1)
@@ -116,8 +126,8 @@ def _batch(
         (starts,) = read_back(qo_indptr)
     notes = notes_on(metadata)
     batches = notes.setdefault("batches", {})
-    if attention in batches and np.array_equal(batches[attention].qo_indptr_cpu, starts):
-        return batches[attention]
+    if selector in batches and np.array_equal(batches[selector].qo_indptr_cpu, starts):
+        return batches[selector]
 
     if "lengths_cpu" in notes:
         (lengths,) = read_back(notes["lengths_cpu"])
@@ -126,11 +136,11 @@ def _batch(
         if first[0] != 0:
             raise ValueError("paged_kv_indptr must start at 0")
     check_query_counts(starts, lengths, "qo_indptr")
-    # A twin of the metadata, or the two would keep each other's memory alive.
-    twin = FlashInferKvMetadata(*metadata.arrays, metadata.page_size)
-    on_device = upload(starts, twin.paged_kv_indptr.device)
-    batches[attention] = Batch(twin, on_device, starts, lengths, is_prefill=True)
-    return batches[attention]
+    # The batch gets a copy of the metadata, or the two would keep each other's memory alive.
+    copy = FlashInferKvMetadata(*metadata.arrays, metadata.page_size)
+    on_device = upload(starts, copy.paged_kv_indptr.device)
+    batches[selector] = AttentionMetadata(copy, on_device, starts, lengths, is_prefill=True)
+    return batches[selector]
 
 
 def _checked(pages: Pages, metadata: FlashInferKvMetadata, layout: str) -> Pools:

@@ -1,4 +1,4 @@
-"""What attention is told about a kind of layer."""
+"""What attention is told about a kind of layer, and the checks of that layer's tensors."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,13 +19,18 @@ from slotwise.kvcache.checks import (
 LAYOUTS = ("NHD", "HND")
 MAX_HEADS = MAX_HEAD_DIM = 1 << 14
 
+Pools = tuple[torch.Tensor, torch.Tensor]  # K and V. An MLA layer's V is a view of its K.
+# Callers give that pair, or one tensor that holds K and V on axis 1, as FlashInfer takes them. For
+# an MLA layer they give one tensor, with or without the axis of its one head.
+Pages = Pools | torch.Tensor
+
 
 @dataclass(frozen=True)
 class LayerSpec:
     """A layer's keys and values, and how far its queries see. Equal layers share a plan.
 
-    A latent layer stores one vector a token, which is its key. Its value is that vector's first
-    `v_head_dim` numbers, and its queries come with the key's projection folded in.
+    A `latent` (MLA) layer stores one vector a token, which is its key. Its value is that vector's
+    first `v_head_dim` numbers, and its queries come with the key's projection folded in.
 
     >>> LayerSpec(1, 512 + 64, v_head_dim=512, latent=True).numbers_per_token
     576
@@ -81,18 +86,18 @@ class LayerSpec:
 
     @property
     def numbers_per_token(self) -> int:
-        """What the layer adds to a pool."""
+        """The elements that the layer stores for each token."""
         if self.shares_kv_with is not None:
             return 0
         return self.num_kv_heads * (self.head_dim + (0 if self.latent else self.v_dim))
 
     def for_attention(self) -> Self:
-        """Without what only a cache needs, so that a layer and its source share a plan."""
+        """Drop what only a cache needs, so that a layer and its source share a plan."""
         return self if self.shares_kv_with is None else replace(self, shares_kv_with=None)
 
 
 class Layer(NamedTuple):
-    """All that a plan fixes."""
+    """The static arguments of a plan. Layers for which these are equal share one."""
 
     spec: LayerSpec
     num_qo_heads: int
@@ -112,7 +117,7 @@ class Layer(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """Given to each run, so layers that differ only in these share a plan."""
+    """The arguments of each run, so layers that differ only in these share a plan."""
 
     softmax: float
     k: float = 1.0  # the pool holds k / this
@@ -120,11 +125,25 @@ class Scales(NamedTuple):
     sinks: torch.Tensor | None = None  # [query heads]
 
     @classmethod
-    def checked(cls, layer: Layer, scale: float | None, k_scale: float, v_scale: float) -> Self:
+    def checked(
+        cls,
+        layer: Layer,
+        scale: float | None,
+        k_scale: float,
+        v_scale: float,
+        sinks: torch.Tensor | None = None,
+        device: torch.device | None = None,
+    ) -> Self:
         check_pool_scales(layer.kv_dtype, k_scale, v_scale)
-        v_scale = k_scale if layer.spec.latent else v_scale  # its values are stored as keys
+        v_scale = k_scale if layer.spec.latent else v_scale  # Its values are stored as keys.
         scale = 1 / math.sqrt(layer.spec.head_dim) if scale is None else scale
-        return cls(positive_number("scale", scale), float(k_scale), float(v_scale))
+        if layer.spec.sinks != (sinks is not None):
+            given = "no sinks were" if sinks is None else "sinks were"
+            raise ValueError(f"the layer's spec has sinks={layer.spec.sinks}, but {given} given")
+        if sinks is not None:
+            check_tensor("sinks", sinks, (layer.num_qo_heads,), FLOAT_DTYPES, device)
+            sinks = sinks.detach()
+        return cls(positive_number("scale", scale), float(k_scale), float(v_scale), sinks)
 
 
 def checked_qo_heads(num_qo_heads: int, spec: LayerSpec) -> int:
@@ -157,16 +176,49 @@ def check_pool_scales(kv_dtype: torch.dtype, k_scale: float, v_scale: float) -> 
             raise ValueError(f"{name} applies only with kv_dtype={FP8}")
 
 
-def check_sinks(layer: Layer, sinks: torch.Tensor | None, device: torch.device) -> None:
-    if layer.spec.sinks != (sinks is not None):
-        given = "no sinks were" if sinks is None else "sinks were"
-        raise ValueError(f"the layer's spec has sinks={layer.spec.sinks}, but {given} given")
-    if sinks is not None:
-        check_tensor("sinks", sinks, (layer.num_qo_heads,), FLOAT_DTYPES, device)
-
-
 def page_shapes(spec: LayerSpec, page_size: int, layout: str) -> list[tuple[int, int, int]]:
-    """Of a page of K and a page of V; of a latent layer, K's alone."""
+    """The shapes of a page of K and a page of V. An MLA layer has only the first."""
     outer = (page_size, spec.num_kv_heads) if layout == "NHD" else (spec.num_kv_heads, page_size)
     k_shape, v_shape = (*outer, spec.head_dim), (*outer, spec.v_dim)
     return [k_shape] if spec.latent else [k_shape, v_shape]
+
+
+def checked_pools(
+    pages: Pages,
+    page_shape: tuple[int | None, ...],
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    v_head_dim: int | None = None,
+) -> Pools:
+    if isinstance(pages, torch.Tensor):
+        check_tensor("pages", pages, (None, 2, None, None, None), (pages.dtype,), None)
+        pages = pages[:, 0], pages[:, 1]
+    k_pages, v_pages = pages
+    check_tensor("the K pool", k_pages, (None, *page_shape), dtypes, device)
+    v_shape = *k_pages.shape[:3], v_head_dim or k_pages.shape[3]
+    check_tensor("the V pool", v_pages, v_shape, (k_pages.dtype,), device)
+    is_alike = v_head_dim is not None or k_pages.stride() == v_pages.stride()
+    if not is_alike or k_pages.stride(3) != 1 or v_pages.stride(3) != 1:
+        raise ValueError("the K and V pools need equal strides, and 1 for the last")
+    return k_pages, v_pages
+
+
+def layer_pools(pages: Pages, layer: Layer, device: torch.device) -> Pools:
+    """The pools that a caller gave for `layer`, checked."""
+    spec, dtypes, page_shape = layer.spec, (layer.kv_dtype,), layer.page_shapes[0]
+    if not spec.latent:
+        return checked_pools(pages, page_shape, dtypes, device, spec.v_head_dim)
+    if not isinstance(pages, torch.Tensor):
+        raise TypeError("a latent layer's pool is one tensor, [pages, page size, head_dim]")
+    if pages.ndim == 3:
+        pages = pages.unsqueeze(layer.layout.index("H") + 1)
+    check_tensor("the pool", pages, (None, *page_shape), dtypes, device)
+    if pages.stride(3) != 1:
+        raise ValueError("the pool's last stride must be 1")
+    return pages, pages[..., : spec.v_dim]
+
+
+def token_major(pools: Pools, layout: str) -> Pools:
+    """Views indexed `[page, offset, head, dim]`, whatever the layout."""
+    k_pages, v_pages = pools
+    return pools if layout == "NHD" else (k_pages.transpose(1, 2), v_pages.transpose(1, 2))

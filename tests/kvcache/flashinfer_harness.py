@@ -33,9 +33,9 @@ def load(cache, lengths):
         cache.acquire(request_id)
     step = cache.step(lengths)
     qo_indptr = torch.tensor([0, *itertools.accumulate(lengths.values())])
-    for layer, (k_scale, v_scale) in enumerate(cache._pool.scales):
+    for layer, (k_scale, v_scale) in enumerate(cache.pool.config.scales):
         k, v = (noise(cache, step.num_tokens, cache.layers[0].num_kv_heads) for _ in "kv")
-        options = {"layout": cache._pool.layout, "k_scale": k_scale, "v_scale": v_scale}
+        options = {"layout": cache.pool.config.layout, "k_scale": k_scale, "v_scale": v_scale}
         pages = cache.layer_pages(layer)
         append_kv(k, v, pages, step.metadata, qo_indptr, kernels="torch", **options)
 

@@ -45,7 +45,8 @@ class Modelled:
 
     @property
     def tables(self):
-        return self.cache._allocator.state.tables
+        self.cache.allocator.recover_if_dirty()
+        return self.cache.allocator.tables
 
     def running(self):
         return [request for request in self.tokens if request not in self.finished]
@@ -59,7 +60,7 @@ class Modelled:
 
     def held(self, table, request):
         """The request's pages by their index in its row. Reading them teaches the host nothing."""
-        slot = self.cache._allocator.state.ids.slot_of(request)
+        slot = self.cache.allocator.slots[request]
         indices = range(int(table.first_pages[slot]), self.pages(len(self.tokens[request])))
         return {index: int(table.page_table[slot, index]) for index in indices}
 
@@ -77,8 +78,8 @@ class Modelled:
     def store(self, step, values):
         k = torch.tensor(values, dtype=torch.float32, device=self.cache.device).view(-1, 1, 1)
         for layer in range(len(self.cache.layers)):
-            _, places = step.for_layer(layer)
-            append.using(self.cache._pool.kernels)(k, -k, places, *self.cache.layer_pages(layer))
+            _, slot_mapping = step.for_layer(layer)
+            append.using(self.cache.kernels)(k, -k, slot_mapping, *self.cache.layer_pages(layer))
 
     def assert_lists(self, step, entries):
         """Each entry is a row's tokens and its first query's position. It must list their keys."""
@@ -171,7 +172,7 @@ class Modelled:
                 self.finished.add(request)
 
     def tighten(self, slack):
-        self.cache._allocator.tighten({r: len(values) + slack for r, values in self.tokens.items()})
+        self.cache.tighten_bounds({r: len(values) + slack for r, values in self.tokens.items()})
 
     def fork(self, request):
         (child,) = self.fresh(1)
@@ -213,7 +214,7 @@ class Modelled:
         self.published = [*self.published[-7:], [*self.tokens[request], -1]]
 
     def evict(self, pages):
-        a_step = min(pages, self.cache._pool.groups.step_pages)
+        a_step = min(pages, self.cache.pool.groups.step_pages)
 
         def is_enough(leader, *others):
             return leader >= pages and all(free >= a_step for free in others)
@@ -227,21 +228,21 @@ class Modelled:
     def index_counts(self):
         """What the index keeps up as it goes, and works out afresh when its pages are counted."""
         tree, groups = self.prefixes._tree, self.prefixes._groups
-        queues = [(list(held.queue), dict(held.queue._pin_counts)) for held in groups]
-        own_counts = [held.own_counts.tolist() for held in groups]
+        queues = [(list(held._lru), dict(held._pin_counts)) for held in groups]
+        own_counts = [held._own_counts.tolist() for held in groups]
         return dict(tree._keys), dict(tree._num_children), queues, own_counts
 
     def check(self):
-        self.cache._allocator.state.whole()
+        self.cache.allocator.recover_if_dirty()
         kept_up = self.index_counts()
         assert_pages_accounted(self.cache)
         assert kept_up == self.index_counts()
         for request, values in self.tokens.items():
-            slot = self.cache._allocator.state.ids.slot_of(request)
+            slot = self.cache.allocator.slots[request]
             assert int(self.tables[0].positions[slot]) == len(values)
             assert bool(self.tables[0].finished[slot]) == (request in self.finished)
             for layer, spec in enumerate(self.cache.layers):
-                held = self.held(self.tables[self.cache._pool.groups.group_of[layer]], request)
+                held = self.held(self.tables[self.cache.pool.groups.group_of[layer]], request)
                 skipped = min(held, default=len(values)) * self.cache.page_size
                 assert min(skipped, len(values)) <= first_key(spec, len(values))
                 kept, pages = values[skipped:], list(held.values())
@@ -255,4 +256,4 @@ class Modelled:
             self.release(request)
         self.prefixes.clear()
         assert [self.room(table) for table in self.tables] == [t.num_pages for t in self.tables]
-        assert (self.cache.free_pages, self.prefixes._tree._serials) == (self.cache.num_pages, {})
+        assert (self.cache.free_pages, self.prefixes._tree._nodes) == (self.cache.num_pages, {})

@@ -18,9 +18,9 @@ def make_cache(device, kernels="torch", specs=None, **changes):
     shape = {"num_layers": 2, "num_kv_heads": KV_HEADS, "head_dim": HEAD_DIM}
     cache = PagedKvCache.for_layers(specs, **options) if specs else PagedKvCache(**shape | options)
     seeded = torch.Generator().manual_seed(0)
-    for table in cache._allocator.state.tables:
+    for table in cache.allocator.tables:
         table.free_stack.copy_(torch.randperm(table.num_pages, generator=seeded))
-    cache._pool.tensor.fill_(torch.nan)
+    cache.pool.tensor.fill_(torch.nan)
     return cache
 
 
@@ -49,36 +49,40 @@ def fill(cache, new_tokens):
         if request_id not in cache.request_ids:
             cache.acquire(request_id)
     step = cache.step(new_tokens)
-    for layer in range(cache._pool.num_layers):
+    for layer in range(len(cache.layers)):
         step.attend(layer, *random_qkv(cache, step.num_tokens, cache.layers[0].num_kv_heads))
     return step
 
 
 def snapshot(cache):
     """All that an operation which fails must leave as it was."""
-    parts = (part for table in cache._allocator.state.tables for part in table)
+    parts = (part for table in cache.allocator.tables for part in table)
     tables = [part.tolist() for part in parts if isinstance(part, torch.Tensor)]
-    return cache.request_ids, tables, cache._pool.tensor.view(torch.uint8).tolist()
+    return cache.request_ids, tables, cache.pool.tensor.view(torch.uint8).tolist()
 
 
 def assert_pages_accounted(cache):
     """Every page is free or held, as often as its count says; a partial page has one holder."""
-    state = cache._allocator.state
-    positions = state.table.positions.tolist()
-    for group, (table, bounds) in enumerate(zip(state.tables, state.bounds.groups, strict=True)):
+    allocator = cache.allocator
+    allocator.recover_if_dirty()
+    positions = allocator.table.positions.tolist()
+    for group, table in enumerate(allocator.tables):
+        bounds = allocator.bounds.groups[group]
         counts, firsts = table.ref_counts.tolist(), table.first_pages.tolist()
-        holders = Counter(page for holder in state.holders for page in holder[group]().tolist())
+        holders = Counter(
+            page for each in allocator.holders[group] for page in each.rebuild().tolist()
+        )
         for slot, (first, length) in enumerate(zip(firsts, positions, strict=True)):
             pages = table.page_table[slot, first : -(-length // cache.page_size)].tolist()
             assert length % cache.page_size == 0 or counts[pages[-1]] == 1
             holders.update(pages)
             if length:
                 assert bounds.first_pages[slot] <= first
-                assert bounds.first_pages[slot] == first or not state.bounds.exact[slot]
+                assert bounds.first_pages[slot] == first or not allocator.bounds.exact[slot]
         assert counts == [holders[page] for page in range(table.num_pages)]
         free = table.free_stack[: int(table.free_count)].tolist()
         assert sorted(free) == [page for page, count in enumerate(counts) if count == 0]
         assert bounds.free_pages <= len(free)
     for slot, length in enumerate(positions):
-        assert state.bounds.lengths[slot] >= length
-        assert state.bounds.lengths[slot] == length or not state.bounds.exact[slot]
+        assert allocator.bounds.lengths[slot] >= length
+        assert allocator.bounds.lengths[slot] == length or not allocator.bounds.exact[slot]

@@ -29,7 +29,6 @@ def test_slots_are_values_and_any_u64_is_an_id(cache):
     cache.release(7)
     assert cache.acquire(8).kv_cache_idx == 0
     assert cache.slot(2**64 - 1) == KvSlot(2**64 - 1, 1, 5)
-    assert cache._allocator.state.table.request_ids[:3].tolist() == [8, -1, 0]
     with pytest.raises(dataclasses.FrozenInstanceError):
         cache.slot(8).position = 1
 

@@ -73,7 +73,7 @@ def test_replays_cross_pages_an_eos_and_a_full_pool(device):
 @pytest.mark.parametrize("by_length", [False, True])
 def test_a_growing_row_needs_a_new_graph_only_if_attention_pads_it(device, monkeypatch, by_length):
     sizes = {"num_pages": 80, "max_seq_len": 300}
-    monkeypatch.setattr("slotwise.kvcache.graph.pads_every_row", lambda pool: by_length)
+    monkeypatch.setattr("slotwise.kvcache.graph.pads_every_row", lambda cache: by_length)
     eager = TinyModel(make_cache(device, **sizes), [254, 1]).decode(5, capture=False)
     model = TinyModel(make_cache(device, "triton", **sizes), [254, 1])
     assert model.decode(5, capture=True) == eager

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from slotwise.kvcache import DecodeGraph, LayerSpec, OutOfPages, PagedKvCache, PrefixIndex
-from slotwise.kvcache.copying import copy_request
 from tests.kvcache.reference import assert_attends, assert_pages_accounted, make_cache, snapshot
 
 FULL, WINDOW, CHUNK = LayerSpec(2, 8), LayerSpec(2, 8, window=7), LayerSpec(2, 8, chunk=6)
@@ -60,7 +59,7 @@ class Texts:
 
 
 def held(cache):
-    return [table.num_pages - int(table.free_count) for table in cache._allocator.state.tables]
+    return [table.num_pages - int(table.free_count) for table in cache.allocator.tables]
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
@@ -203,7 +202,7 @@ def test_a_request_is_copied_to_another_cache_and_survives_widening(device, leng
     for _ in range(length):
         texts.attend(source.step({0: 1}), 0)
     target.acquire(5)
-    copy_request(source, 0, target, 5)
+    target.copy_request(source, 0, 5)
     assert held(target) == held(source)
     target.widen(9, 80)
     texts.cache = target
@@ -216,7 +215,7 @@ def test_memory_buys_as_many_pages_as_fit(device):
     options = {"max_slots": 2, "max_step_tokens": 8, "num_pages": None}
     cache = make_cache(device, specs=specs, memory=100 * 512 + 511, **options)
     assert [len(cache.layer_pages(layer)[0]) for layer in range(3)] == [86, 14, 14]
-    assert cache._pool.tensor.nbytes == 100 * 512
+    assert cache.pool.tensor.nbytes == 100 * 512
 
 
 @pytest.mark.parametrize(

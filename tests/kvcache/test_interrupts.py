@@ -40,7 +40,7 @@ OPERATIONS = {
     "release": lambda model, cache: cache.release(5),
     "fork": lambda model, cache: cache.fork(5, 99),
     "truncate": lambda model, cache: cache.truncate(5, 6),
-    "expire": lambda model, cache: cache._allocator.expire(),
+    "expire": lambda model, cache: cache.free_expired_pages(),
     "step": lambda model, cache: cache.step({5: 3, 17: 2}),
     "set_decoding": lambda model, cache: cache.set_decoding([16, 5], 3),
     "rollback": lambda model, cache: drafts(cache, lambda step, kept: step.rollback(kept)),
@@ -94,22 +94,20 @@ def test_an_interrupt_loses_nothing(device, name, stride):
 
 def test_a_callers_own_graph_never_meets_a_half_made_cut(device, monkeypatch):
     cache = scene(device).cache
-    state = cache._allocator.state
-    state.bounds.caller_replays = True
-    copy = Mock(
-        wraps=state._copy_if_shared, side_effect=chain([KeyboardInterrupt], repeat(DEFAULT))
-    )
-    monkeypatch.setattr(state, "_copy_if_shared", copy)
+    cache.allocator.bounds.caller_replays = True
+    table, once = cache.allocator.table, chain([KeyboardInterrupt], repeat(DEFAULT))
+    copy = Mock(wraps=cache.pool.copy_if_shared, side_effect=once)
+    monkeypatch.setattr(cache.pool, "copy_if_shared", copy)
     slot = cache.slot(5).kv_cache_idx
     with pytest.raises(KeyboardInterrupt):
         cache.truncate(5, 6)
-    assert state.table.ref_counts[state.table.page_table[slot, 1]] == 1
+    assert table.ref_counts[table.page_table[slot, 1]] == 1
 
 
 def test_a_read_from_another_thread_does_not_take_a_change_for_an_interrupted_one(device):
     cache = scene(device).cache
-    state, epoch = cache._allocator.state, cache._allocator.state.epoch
-    with state:
+    epoch = cache.allocator.epoch
+    with cache.allocator:
         assert (cache.max_slots, cache.max_seq_len, cache.request_ids) == (4, 16, [5, 16, 17])
         assert (cache.num_pages, cache.page_size, cache.attention_backends) == (9, 4, [])
-    assert state.epoch == epoch
+    assert cache.allocator.epoch == epoch

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from slotwise.kvcache import KvCacheError, LayerSpec, PagedAttention
-from slotwise.kvcache.attention import decode_buffers
+from slotwise.kvcache.attention import paged
 from tests.conftest import HAS_GPU
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph, capturing
 from tests.kvcache.own_engine import Engine, decode_in_a_graph
@@ -110,7 +110,7 @@ class Scenes:
         engine.check(engine.layer(*inputs), inputs, 2)
 
     def test_a_graph_keeps_its_buffers_when_more_rows_come(self, device, monkeypatch):
-        monkeypatch.setattr(decode_buffers, "_INDICES_UP_FRONT", 40)
+        monkeypatch.setattr(paged, "_INDICES_UP_FRONT", 40)
         engine = Engine(device, STEPS[0])
         attention, inputs = engine.attention, engine.inputs(4)
 

@@ -7,7 +7,7 @@ import torch
 
 from ptx_emulator import launches
 from slotwise.kvcache import LayerSpec, PagedAttention
-from slotwise.kvcache.attention import csr_attention
+from slotwise.kvcache.attention import selector
 from tests.kernels.planning.planners import running_total
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph, capturing
 from tests.kvcache.own_engine import LATENT, Engine
@@ -157,8 +157,8 @@ class TestOnFlashInfer(Scenes):
         assert engine.attention.backends == [f"flashinfer-{latent}device"]
 
     def schedules(self, engine):
-        batch = engine.attention._planned._batch
-        return batch.plans[batch.plans[engine.attention._layer].backend]
+        (batch,), attention = engine.attention._batches, engine.attention
+        return batch.plans[attention._selector.select(batch, attention._layer)]
 
     @pytest.mark.parametrize(("longest", "tile"), [(1, 16), (5, 16), (6, 64), (21, 64), (22, 128)])
     def test_the_tile_follows_max_query_len(self, device, longest, tile):
@@ -220,7 +220,7 @@ class TestOnTorch(Scenes):
 @pytest.mark.cuda
 @every_kind
 def test_torch_attention_in_a_gpus_graph_takes_each_query_by_itself(device, monkeypatch, kind):
-    monkeypatch.setattr(csr_attention, "runs_flashinfer", lambda device: False)
+    monkeypatch.setattr(selector, "runs_flashinfer", lambda device: False)
     engine = Engine(device, MIXED[0][0], kernels="triton", **kind)
     Steps(engine, 75, 70, return_lse=True).replay_and_check(MIXED)
     assert engine.attention.backends == ["torch"]
@@ -229,7 +229,7 @@ def test_torch_attention_in_a_gpus_graph_takes_each_query_by_itself(device, monk
 @pytest.mark.cuda
 @every_kind
 def test_one_eager_step_readies_torch_attention_for_a_capture(device, monkeypatch, kind):
-    monkeypatch.setattr(csr_attention, "runs_flashinfer", lambda device: False)
+    monkeypatch.setattr(selector, "runs_flashinfer", lambda device: False)
     steps = Steps(Engine(device, MIXED[0][0], kernels="triton", **kind), 75, 70)
     monkeypatch.setattr(steps.engine.attention, "reserve", lambda rows: steps())
     steps.replay_and_check(MIXED[:1])
