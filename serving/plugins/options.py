@@ -13,7 +13,7 @@ from slotwise.rdma.transport.tls import client_context
 class Options(msgspec.Struct, forbid_unknown_fields=True):
     """What `--model-loader-extra-config` holds, under `--load-format slotwise`."""
 
-    address: str | list[str] | None = None  # of weight servers
+    address: str | list[str] | None = None  # These are the weight servers.
     name: str | None = None
     transport: str = "auto"
     timeout: float = 10.0
@@ -21,7 +21,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     window: int = 1 << 30
     unused: tuple[str, ...] = ()
     padded: tuple[str, ...] = ()
-    experts: str | list[str] | None = None  # of expert servers
+    experts: str | list[str] | None = None  # These are the expert servers.
     expert_cache: int | str | None = None
     # An engine does not survive a failed step, and could not start again without its experts.
     outage_timeout: float = math.inf
@@ -37,6 +37,15 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 
     def tls(self) -> ssl.SSLContext | None:
         return client_context(self.tls_cert, self.tls_key, self.tls_ca)
+
+    def connection(self) -> dict[str, Any]:
+        """The arguments that `ExpertClient` and `WeightClient` share."""
+        return {
+            "transport": self.transport,
+            "timeout": self.timeout,
+            "rails": self.rails,
+            "tls": client_context(self.tls_cert, self.tls_key, self.tls_ca),
+        }
 
     @classmethod
     def parse(cls, extra_config: Any) -> Self:

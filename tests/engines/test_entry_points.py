@@ -45,7 +45,7 @@ def test_registering_imports_only_the_engines_registries_and_a_few_lines(pytestc
     imported = words_after_registering(pytestconfig.rootpath)
     plugins = "slotwise.serving.plugins"
     light = {"slotwise", "slotwise.serving", "slotwise.serving.errors", "slotwise.serving.patches"}
-    light |= {plugins, f"{plugins}.private", f"{plugins}.versions"}
+    light |= {plugins, f"{plugins}.compat"}
     light |= {f"{plugins}.{ENGINE}", f"{plugins}.{ENGINE}.compat"}
     assert {f"{plugins}.{ENGINE}"} <= imported <= light | {f"{plugins}.vllm.loader"}
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from slotwise.serving.plugins import versions
+from slotwise.serving.plugins import compat
 from tests.engines import block_drafter, eagle_head, models
 
 
-@pytest.mark.parametrize("engine", versions.TESTED)
+@pytest.mark.parametrize("engine", compat.TESTED)
 def test_the_newest_tested_version_is_the_one_installed_and_documented(engine, pytestconfig):
-    pin = f"{engine}=={versions.TESTED[engine][-1]}"
+    pin = f"{engine}=={compat.TESTED[engine][-1]}"
     assert pin in (Path(__file__).parent / engine / "bare.txt").read_text().split()
     assert pin in (pytestconfig.rootpath / "docs/engines.md").read_text()
 
@@ -23,11 +23,11 @@ def test_the_newest_tested_version_is_the_one_installed_and_documented(engine, p
     [("0.35.0", 0), ("0.36.0", 0), ("0.36.0+cu130", 0), ("0.36.0.post1", 1), ("0.3", 1)],
 )
 def test_an_untested_version_gets_one_warning(monkeypatch, installed, count):
-    monkeypatch.setattr(versions.metadata, "version", lambda name: installed)
-    versions.warn_if_untested.cache_clear()
+    monkeypatch.setattr(compat.metadata, "version", lambda name: installed)
+    compat.warn_if_untested.cache_clear()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        versions.warn_if_untested("vllm")
-        versions.warn_if_untested("vllm")
+        compat.warn_if_untested("vllm")
+        compat.warn_if_untested("vllm")
     assert len(caught) == count
 
 

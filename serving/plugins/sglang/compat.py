@@ -1,17 +1,20 @@
 """Every name in SGLang that we patch or rely on, though it is no part of the plug-in interface.
 
-Each is checked when its feature is chosen, as the server starts. One that does not fit refuses that
-feature alone. We do not use SGLang's `HookRegistry`, which logs a misfit and serves on.
+Each is checked when its feature is chosen, as the server starts. One that has changed refuses that
+feature alone. We do not use SGLang's `HookRegistry`, which logs a failed patch and carries on.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from slotwise.serving import UnsupportedFeature
-from slotwise.serving.plugins.private import PrivateName
-from slotwise.serving.plugins.sglang import NAME
+from slotwise.serving.plugins.compat import PrivateName
+
+NAME = "slotwise"
 
 
 def _name(feature: str, path: str, *parameters: str) -> PrivateName:
@@ -21,8 +24,20 @@ def _name(feature: str, path: str, *parameters: str) -> PrivateName:
 # Weights
 
 _loading = partial(_name, f"--load-format {NAME}")
-VERIFY_FORMAT = _loading("configs.load_config:LoadConfig._verify_load_format", "self")
-UPDATE_WEIGHTS = _loading("model_loader.loader:DefaultModelLoader._get_weights_iterator")
+_VERIFY_FORMAT = _loading("configs.load_config:LoadConfig._verify_load_format", "self")
+_UPDATE_WEIGHTS = _loading("model_loader.loader:DefaultModelLoader._get_weights_iterator")
+
+
+def add_load_format(get_loader: Callable[[], type]) -> None:
+    """SGLang's formats are a closed enum, but a loader's class may stand in for one."""
+
+    def verify_format(verify: Callable[[Any], None], load_config: Any) -> None:
+        if load_config.load_format == NAME:
+            _UPDATE_WEIGHTS.checked()  # Our loader overrides it.
+            load_config.load_format = get_loader()
+        verify(load_config)
+
+    _VERIFY_FORMAT.wrap(verify_format)
 
 
 # Remote experts
@@ -46,25 +61,25 @@ _READER = _paged("disk_tier:TieredExpertStore.reader")
 
 
 def require_paged_experts() -> None:
-    for name in _LOAD_FORMATS, _MAPS_FILES, _HOST_ROWS, _SLOT_BYTES, _POOLED_EMPTY:
-        name.checked()
-    for name in _PLACE, _BUILD, _READER:
+    patched = _LOAD_FORMATS, _MAPS_FILES, _HOST_ROWS
+    for name in *patched, _SLOT_BYTES, _POOLED_EMPTY, _PLACE, _BUILD, _READER:
         name.checked()
 
 
 @contextmanager
 def paging_experts(method: Callable[..., Any], host_rows: Callable[..., int]) -> Iterator[None]:
     """A model built inside has our method, as if its checkpoint were mapped."""
-    with ExitStack() as stack:
-        stack.enter_context(_METHOD.replaced(method))
-        stack.enter_context(_LOAD_FORMATS.replaced((NAME,)))
-        stack.enter_context(_MAPS_FILES.replaced(lambda: True))
-        stack.enter_context(_HOST_ROWS.replaced(host_rows))
+    with (
+        _METHOD.replaced(method),
+        _LOAD_FORMATS.replaced((NAME,)),
+        _MAPS_FILES.replaced(lambda: True),
+        _HOST_ROWS.replaced(host_rows),
+    ):
         yield
 
 
 def make_expert_slots(method: Any, layer: Any) -> None:
-    """The end of SGLang's own `process_weights_after_loading`."""
+    """Repeats the end of SGLang's own `process_weights_after_loading`."""
     if method.auto_size:
         size = _SLOT_BYTES.checked()(method, method.num_resident)
         slab, method._slot_pool = _POOLED_EMPTY.checked()(size, layer.w2_weight.device)
@@ -73,7 +88,7 @@ def make_expert_slots(method: Any, layer: Any) -> None:
         method._build(layer)
 
 
-# Lists of the backends that a model admits
+# Models' allowlists of attention backends
 
 _listed = partial(_name, "a model that admits only listed attention backends")
 _RESOLVED_VIEW = _listed("arg_groups.model_hook:resolved_view", "server_args")
@@ -92,12 +107,12 @@ def adjust_past_allowlists(adjust: Callable[[Any], None], args: Any, flags: list
     """
     try:
         view, overlay = _RESOLVED_VIEW.checked(), _OVERLAY.checked()
-    except UnsupportedFeature as misfit:
+    except UnsupportedFeature as mismatch:
         try:
-            return adjust(args)  # most models have no list
+            return adjust(args)  # Most models have no list.
         except (AssertionError, ValueError) as error:
             if NAME in str(error):
-                raise misfit from error
+                raise mismatch from error
             raise
     with _RESOLVED_VIEW.replaced(lambda given: overlay(view(given), dict.fromkeys(flags, "fa3"))):
         return adjust(args)
@@ -125,13 +140,15 @@ def _as_flashinfer(wrap: Callable[[Any, Any], Any], runner: Any, backend: Any) -
 # Speculative decoding
 
 _drafting = partial(_name, "EAGLE and standalone draft models")
-CREATE_DRAFT_BACKEND = _drafting(
+_CREATE_DRAFT_BACKEND = _drafting(
     "speculative.draft_utils:DraftBackendFactory._create_backend",
     *("self", "backend_name", "backend_map", "error_template", "stamps_children"),
 )
 # SGLang captures the draft model's extend pass only for subclasses of its own backends.
-PASS_AS_FLASHINFER = _drafting("layers.attention.flashinfer_backend:FlashInferAttnBackend.register")
-PREPARE_NGRAMS = _name(
+_PASS_AS_FLASHINFER = _drafting(
+    "layers.attention.flashinfer_backend:FlashInferAttnBackend.register"
+)
+_PREPARE_NGRAMS = _name(
     "n-gram drafts", "speculative.ngram_worker:NGRAMWorker._prepare_draft_tokens", "self", "batch"
 )
 # Our graphs read the layout that they were captured with, which this rewrites before a replay.
@@ -141,6 +158,49 @@ STAGE_RAGGED_LAYOUT = _name(
     "DecodeCudaGraphRunner._stage_ragged_verify_layout",
     *("self", "ragged_layout", "graph_size_key"),
 )
+
+
+def patch_speculative_decoding(runner: Any, multi_step: type, extend: type) -> None:
+    """Takes a draft model's two backends. DFlash and DSpark run on an ordinary backend."""
+    algorithm = runner.spec_algorithm
+    if algorithm.is_ngram():
+        _PREPARE_NGRAMS.wrap(_as_chains)
+    elif algorithm.is_some() and not algorithm.is_dflash_family():
+        _PASS_AS_FLASHINFER.checked()(extend)
+        _CREATE_DRAFT_BACKEND.wrap(partial(_offer, multi_step, extend))
+
+
+def _offer(
+    multi_step: type,
+    extend: type,
+    create: Callable[..., Any],
+    factory: Any,
+    name: str,
+    choices: dict[str, Any],
+    error: str,
+    stamps_children: bool = False,
+) -> Any:
+    """Adds us to the closed list of a draft model's backends, as it is consulted."""
+    runner, num_steps = factory.draft_model_runner, factory.speculative_num_steps
+
+    def ours() -> tuple[str, Any]:
+        return NAME, multi_step(runner, num_steps) if stamps_children else extend(runner)
+
+    return create(factory, name, choices | {NAME: ours}, error, stamps_children)
+
+
+def _as_chains(prepare: Callable[..., Any], worker: Any, batch: Any) -> tuple[Any, Any]:
+    """Even at breadth 1, n-gram drafts branch where two matches disagree, and at their padding.
+
+    So each tree's longest path goes first, and the mask says that the whole row is one chain.
+    """
+    tokens, mask = prepare(worker, batch)
+    width = worker.draft_token_num
+    ancestors = mask.reshape(-1, width, width).astype(bool)  # [row, node, node or its ancestor]
+    on_path = ancestors[np.arange(len(ancestors)), ancestors.sum(2).argmax(1)]
+    order = np.argsort(~on_path, axis=1, kind="stable")
+    chains = np.take_along_axis(tokens.reshape(-1, width), order, axis=1)
+    return chains.ravel(), np.tile(np.tri(width, dtype=mask.dtype).ravel(), len(chains))
 
 
 # Attention
@@ -167,8 +227,11 @@ def require_static_prefill_inputs() -> None:
         raise UnsupportedFeature(_PREFILL_INPUTS.feature, f"SGLang's graph lacks {sorted(moving)}")
 
 
-def fold_latent_queries() -> None:
-    """Has latent layers attend to the compressed pool always, in prompts too."""
+def absorb_mla_queries() -> None:
+    """Makes MLA layers always attend to the latent KV cache, in prefill too.
+
+    On a long prompt, that is more arithmetic than expanded heads would be.
+    """
     method = _LATENT_METHOD.checked()
     _LATENT_HANDLERS.checked().register(NAME, lambda *_: method)
 

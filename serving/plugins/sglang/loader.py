@@ -10,15 +10,15 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_parallel
 
 from slotwise.serving import UnsupportedFeature
+from slotwise.serving.plugins.compat import warn_if_untested
 from slotwise.serving.plugins.options import Options
 from slotwise.serving.plugins.sglang import compat
-from slotwise.serving.plugins.versions import warn_if_untested
 from slotwise.serving.plugins.weights import Target, load_weights
 
 
-class Loader(DefaultModelLoader):
+class SlotwiseLoader(DefaultModelLoader):
     def __init__(self, load_config: Any) -> None:
-        BaseModelLoader.__init__(self, load_config)  # its subclass would refuse our options
+        BaseModelLoader.__init__(self, load_config)  # Its subclass would refuse our options.
         warn_if_untested("sglang")
         self._tier: Any = None
 

@@ -19,13 +19,13 @@ def register() -> None:
 
 
 def _register_backends() -> None:
-    compat.backend_name("SLOTWISE", f"{__name__}.attention.Backend")
-    compat.backend_name("SLOTWISE_MLA", f"{__name__}.mla.Backend")
+    compat.backend_name("SLOTWISE", f"{__name__}.attention.SlotwiseBackend")
+    compat.backend_name("SLOTWISE_MLA", f"{__name__}.mla.SlotwiseMLABackend")
 
 
 def _register_loader() -> None:
     from vllm.model_executor.model_loader import register_model_loader
 
-    from slotwise.serving.plugins.vllm.loader import Loader
+    from slotwise.serving.plugins.vllm.loader import SlotwiseModelLoader
 
-    register_model_loader("slotwise")(Loader)
+    register_model_loader("slotwise")(SlotwiseModelLoader)

@@ -1,4 +1,4 @@
-"""`--attention-backend SLOTWISE`: vLLM's batches and pool, as `PagedAttention` takes them."""
+"""`--attention-backend SLOTWISE`: vLLM's attention, on `PagedAttention`."""
 
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
@@ -17,17 +17,50 @@ from vllm.v1.attention.backends.utils import get_flashinfer_kv_cache_layouts
 
 from slotwise.kvcache import LayerSpec
 from slotwise.serving import UnsupportedFeature
-from slotwise.serving.plugins.versions import warn_if_untested
+from slotwise.serving.plugins.compat import warn_if_untested
 from slotwise.serving.plugins.vllm import compat
-from slotwise.serving.plugins.vllm.group import FP8_NAMES, Group, scales_of
-from slotwise.serving.plugins.vllm.step import Step
+from slotwise.serving.plugins.vllm.planning import AttentionPlanner, PlanInputs
+
+FP8_NAMES = ("fp8", "fp8_e4m3")
 
 
-class Backend(AttentionBackend):
-    """vLLM refuses at start-up, by name, each feature that is not claimed here."""
+class BackendMixin:
+    """What both of our backends support."""
 
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8_NAMES]
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return True
+
+
+class BuilderMixin:
+    """How both of our builders take part in CUDA graphs and speculative decoding."""
+
+    requires_block_table_width = True
+    supports_draft_decode_metadata_update = True
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
+        return max_decode_query_len(vllm_config)
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Any:
+        metadata = super().build_for_cudagraph_capture(common_attn_metadata)  # type: ignore[misc]
+        metadata.planner.prepare_capture(metadata.inputs)
+        return metadata
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        metadata.planner.forget_plans()
+
+
+class SlotwiseBackend(BackendMixin, AttentionBackend):
+    """vLLM refuses at start-up, by name, each feature that is not claimed here."""
+
     forward_includes_kv_cache_update = False
     supported_kv_cache_layouts = staticmethod(get_flashinfer_kv_cache_layouts)
 
@@ -36,12 +69,12 @@ class Backend(AttentionBackend):
         return "SLOTWISE"
 
     @staticmethod
-    def get_impl_cls() -> type["Impl"]:
-        return Impl
+    def get_impl_cls() -> type["SlotwiseImpl"]:
+        return SlotwiseImpl
 
     @staticmethod
-    def get_builder_cls() -> type["Builder"]:
-        return Builder
+    def get_builder_cls() -> type["SlotwiseMetadataBuilder"]:
+        return SlotwiseMetadataBuilder
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
@@ -49,10 +82,6 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_non_causal(cls) -> bool:
         return True
 
     @classmethod
@@ -64,22 +93,13 @@ class Backend(AttentionBackend):
         advice = ["latent attention needs --attention-backend SLOTWISE_MLA"]
         return super().validate_configuration(*args, **layer) + advice * layer.get("use_mla", 0)
 
-    @classmethod
-    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return True
+
+class SlotwiseMetadata(NamedTuple):
+    planner: AttentionPlanner
+    inputs: PlanInputs
 
 
-class Metadata(NamedTuple):
-    group: Group
-    step: Step
-
-
-class Builder(AttentionMetadataBuilder):
-    """Serves one group of layers: those with the same page table and head counts."""
-
-    requires_block_table_width = True
-    supports_draft_decode_metadata_update = True
-
+class SlotwiseMetadataBuilder(BuilderMixin, AttentionMetadataBuilder):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         compat.drop_chunked_overrides(cls)
@@ -93,14 +113,16 @@ class Builder(AttentionMetadataBuilder):
         block_table_width: int,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        if type(self) is not Builder and not compat.is_chunked(type(self)):
+        if type(self) is not SlotwiseMetadataBuilder and not compat.is_chunked(type(self)):
             raise UnsupportedFeature(f"layers that need {type(self).__name__}")
-        self._group = Group(kv_cache_spec, layer_names, vllm_config, device, block_table_width)
+        self._planner = AttentionPlanner(
+            kv_cache_spec, layer_names, vllm_config, device, block_table_width
+        )
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
         """Mixed batches go in a full graph only if the user asks. vLLM also turns its default mode
-        into FULL, when it compiles a model without splitting it.
+        into FULL when it compiles without splitting, as with `fuse_attn_quant` or no splitting ops.
         """
         config = vllm_config.compilation_config
         is_unsplit = config.mode == CompilationMode.VLLM_COMPILE and not config.splitting_ops
@@ -108,31 +130,17 @@ class Builder(AttentionMetadataBuilder):
             return AttentionCGSupport.ALWAYS
         return AttentionCGSupport.UNIFORM_BATCH
 
-    @classmethod
-    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
-        return max_decode_query_len(vllm_config)
-
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> Metadata:
-        step = Step(self.vllm_config, common_attn_metadata, common_attn_metadata.num_reqs)
-        return Metadata(self._group, step)
-
-    def build_for_cudagraph_capture(
-        self, common_attn_metadata: CommonAttentionMetadata
-    ) -> Metadata:
-        metadata = self.build(0, common_attn_metadata)
-        self._group.prepare_capture(metadata.step)
-        return metadata
-
-    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        metadata.group.forget_plans()
+    ) -> SlotwiseMetadata:
+        inputs = PlanInputs(self.vllm_config, common_attn_metadata, common_attn_metadata.num_reqs)
+        return SlotwiseMetadata(self._planner, inputs)
 
 
-class Impl(AttentionImpl):
+class SlotwiseImpl(AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -176,9 +184,11 @@ class Impl(AttentionImpl):
         slot_mapping: torch.Tensor,
     ) -> None:
         if kv_cache.numel():
-            tokens = min(len(key), len(slot_mapping))  # either may be padded
+            tokens = min(len(key), len(slot_mapping))  # Either may be padded.
             new = key[:tokens], value[:tokens], slot_mapping[:tokens]
-            torch.ops.slotwise.append(*new, *self._pages(kv_cache), *scales_of(layer), "auto")
+            torch.ops.slotwise.append(
+                *new, *self._pages(kv_cache), *compat.kv_scales(layer), "auto"
+            )
 
     def forward(
         self,
@@ -187,17 +197,17 @@ class Impl(AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: Metadata | None,
+        attn_metadata: SlotwiseMetadata | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if attn_metadata is None:  # the run that measures memory, before there is a pool
+        if attn_metadata is None:  # This is the profile run, which has no KV cache.
             return output.zero_()
-        k_scale, v_scale = scales_of(layer)
-        group, step = attn_metadata
-        q, out = query[: step.num_tokens], output[: step.num_tokens]
-        attention, pages = group.planned(step, self), self._pages(kv_cache)
+        k_scale, v_scale = compat.kv_scales(layer)
+        planner, inputs = attn_metadata
+        q, out = query[: inputs.num_tokens], output[: inputs.num_tokens]
+        attention, pages = planner.planned(inputs, self), self._pages(kv_cache)
         attention.run(q, pages, self.scale, out, k_scale=k_scale, v_scale=v_scale, sinks=self.sinks)
         return output
 

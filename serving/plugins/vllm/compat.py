@@ -1,13 +1,13 @@
 """Every patch of vLLM, and every private name of its that we read.
 
-Each is checked when its feature starts, so a misfit refuses that feature and leaves the others.
+Each is checked when its feature starts, so a change in vLLM refuses that feature alone.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from slotwise.serving import UnsupportedFeature
-from slotwise.serving.plugins.private import PrivateName
+from slotwise.serving.plugins.compat import PrivateName
 
 _CHUNKED_BACKEND = PrivateName(
     "chunked attention",
@@ -36,15 +36,15 @@ def backend_name(name: str, path: str) -> Any:
 
 
 def drop_chunked_overrides(builder: type) -> None:
-    """vLLM derives a builder that cuts a batch at its chunks on the host, and rules out graphs.
-    Our plan knows chunks, so that builder loses its overrides.
+    """For chunked local attention, vLLM subclasses a builder to split batches on the host, which
+    rules out CUDA graphs. Our plan handles chunks, so we remove that subclass's overrides.
     """
     if is_chunked(builder):
         _CHUNKED_BACKEND.checked()
         overrides = {name for name in vars(builder) if not name.startswith(("__", "_abc"))}
         if overrides != _CHUNKED_OVERRIDES:
-            misfit = f"vLLM's {_CHUNKED_BUILDER} overrides {sorted(overrides)}"
-            raise UnsupportedFeature(_CHUNKED_BACKEND.feature, misfit)
+            mismatch = f"vLLM's {_CHUNKED_BUILDER} overrides {sorted(overrides)}"
+            raise UnsupportedFeature(_CHUNKED_BACKEND.feature, mismatch)
         for name in overrides:
             delattr(builder, name)
 
@@ -61,7 +61,9 @@ def chunk_of(layer: Any) -> int | None:
 
 
 def kv_scales(layer: Any) -> tuple[float, float]:
-    """The host's copies of an FP8 layer's scales, which cost no read-back."""
+    """The host's copies of an FP8 layer's scales, which need no sync."""
+    if not layer.impl.is_fp8:
+        return 1.0, 1.0
     k, v = (_attribute("an FP8 KV cache", layer, x) for x in ("_k_scale_float", "_v_scale_float"))
     return k, v
 
@@ -82,8 +84,8 @@ def with_expert_methods(construct: Callable[[], Any], method_for: Callable[[Any]
         model = construct()
     for layer in model.modules():
         if isinstance(layer, RoutedExperts) and layer.quant_method is not methods.get(layer):
-            misfit = f"a {type(layer).__name__} chooses its own method"
-            raise UnsupportedFeature(_QUANT_METHOD.feature, misfit)
+            mismatch = f"a {type(layer).__name__} chooses its own method"
+            raise UnsupportedFeature(_QUANT_METHOD.feature, mismatch)
     return model
 
 

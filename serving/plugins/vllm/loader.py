@@ -1,4 +1,4 @@
-"""`--load-format slotwise`. vLLM registers the class itself, so ours is imported when used."""
+"""`--load-format slotwise`. Every vLLM process imports this, so it imports the rest late."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,13 +9,14 @@ from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from slotwise.serving.plugins.versions import warn_if_untested
+from slotwise.serving import UnsupportedFeature
+from slotwise.serving.plugins.compat import warn_if_untested
 
 if TYPE_CHECKING:
     from slotwise.serving.plugins.weights import Target
 
 
-class Loader(BaseModelLoader):
+class SlotwiseModelLoader(BaseModelLoader):
     def __init__(self, load_config: Any) -> None:
         from slotwise.serving.plugins.options import Options
 
@@ -54,8 +55,7 @@ class Loader(BaseModelLoader):
         load_weights(model, model.load_weights, self._options, target, self._experts)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        """For a reload, as after a deep sleep."""
-        from slotwise.serving import UnsupportedFeature
+        """vLLM calls this to reload weights, as after level 2 of sleep mode."""
         from slotwise.serving.plugins.weights import connect
 
         if self._options.experts is not None:
@@ -65,7 +65,6 @@ class Loader(BaseModelLoader):
 
 
 def _target(model: Any, model_config: Any, **share: Any) -> "Target":
-    from slotwise.serving import UnsupportedFeature
     from slotwise.serving.plugins.weights import Target
 
     if getattr(model, "secondary_weights", ()):

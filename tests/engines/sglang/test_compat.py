@@ -10,7 +10,7 @@ import torch
 
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins import sglang as plugin
-from slotwise.serving.plugins.private import PrivateName
+from slotwise.serving.plugins.compat import PrivateName
 from slotwise.serving.plugins.sglang import NAME, compat
 from tests.engines.replayed_step import write_config
 
@@ -64,20 +64,22 @@ def test_every_name_fits_the_tested_version(engine):
 @pytest.mark.parametrize(
     ("name", "asks"),
     [
-        (compat.PREPARE_NGRAMS, {"algorithm": "NGRAM"}),
-        (compat.CREATE_DRAFT_BACKEND, {"algorithm": "EAGLE"}),
+        (compat._PREPARE_NGRAMS, {"algorithm": "NGRAM"}),
+        (compat._CREATE_DRAFT_BACKEND, {"algorithm": "EAGLE"}),
         (compat.STAGE_RAGGED_LAYOUT, {"algorithm": "DSPARK"}),
         (compat._LATENT_HANDLERS, {"use_mla_backend": True}),
     ],
     ids=lambda value: getattr(value, "feature", ""),
 )
-def test_a_misfit_refuses_one_feature_of_attention(remove, create_backend, monkeypatch, name, asks):
+def test_a_mismatch_refuses_one_feature_of_attention(
+    remove, create_backend, monkeypatch, name, asks
+):
     monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
     remove(name)
     with pytest.raises(UnsupportedFeature, match=f"{name.feature}: sglang .*{name.path}"):
         create_backend(**asks)
     create_backend()
-    create_backend("STANDALONE" if name is compat.PREPARE_NGRAMS else "NGRAM")
+    create_backend("STANDALONE" if name is compat._PREPARE_NGRAMS else "NGRAM")
 
 
 def test_a_full_prefill_graph_is_served_if_its_inputs_stay_put(create_backend, monkeypatch):
@@ -101,10 +103,10 @@ def test_a_pool_that_finds_its_windows_in_another_way_is_refused(engine):
         compat.window_mapping(pool)
 
 
-def test_a_misfit_load_format_stops_only_those_who_chose_it(remove, resolve, monkeypatch):
+def test_a_mismatch_load_format_stops_only_those_who_chose_it(remove, resolve, monkeypatch):
     """SGLang would log an exception in `register`, and start without the rest of it."""
     monkeypatch.setattr(srt("arg_groups.resolution_hooks"), "_HOOKS", {})
-    remove(compat.VERIFY_FORMAT)
+    remove(compat._VERIFY_FORMAT)
     plugin.register()
     resolve()
     resolve(attention_backend=NAME)
@@ -112,7 +114,7 @@ def test_a_misfit_load_format_stops_only_those_who_chose_it(remove, resolve, mon
         resolve(load_format=NAME)
 
 
-def test_misfit_paged_experts_refuse_only_remote_experts(remove, monkeypatch):
+def test_changed_paged_experts_refuse_only_remote_experts(remove, monkeypatch):
     remove(compat._HOST_ROWS)
     monkeypatch.setattr(srt("model_loader.loader").DefaultModelLoader, "construct_model", dict)
 
@@ -126,7 +128,7 @@ def test_misfit_paged_experts_refuse_only_remote_experts(remove, monkeypatch):
         construct(experts="127.0.0.1:1")
 
 
-def test_misfit_allowlists_refuse_only_a_model_that_has_one(remove):
+def test_changed_allowlists_refuse_only_a_model_that_has_one(remove):
     def with_a_list(args):
         raise AssertionError(f"This model requires fa3, but got {NAME}")
 

@@ -37,8 +37,8 @@ def traffic(engine):
 
 
 @pytest.fixture
-def speculation(engine):
-    return import_module("slotwise.serving.plugins.sglang.speculation")
+def ours(engine):
+    return import_module("slotwise.serving.plugins.sglang.attention")
 
 
 class Allocations(TorchDispatchMode):
@@ -121,10 +121,10 @@ def test_a_batch_that_is_padded_after_its_plan(engine, traffic, kind, tokens_per
     assert stored.sum() == len(wanted)
 
 
-def test_draft_steps_take_turns_in_one_graph(engine, traffic, speculation):
+def test_draft_steps_take_turns_in_one_graph(engine, traffic, ours):
     """SGLang asks for every step's plan first. Step i's rows are i tokens longer."""
     layer = engine.Layer(engine.OURS, 1)
-    step, drafts = EagerStep(layer, traffic), speculation.DraftSteps(layer.runner, 4)
+    step, drafts = EagerStep(layer, traffic), ours.SlotwiseMultiStepDraftBackend(layer.runner, 4)
     slots, outs = torch.zeros(3, ROWS, dtype=torch.int64, device=DEVICE), []
     qkv = torch.zeros(ROWS, 3, step._qkv.shape[1], dtype=torch.bfloat16, device=DEVICE)
 
@@ -151,11 +151,14 @@ def test_draft_steps_take_turns_in_one_graph(engine, traffic, speculation):
     assert worst_error(torch.stack(outs, 1).flatten(0, 1).cpu(), wanted) < TOLERANCE
 
 
-def test_more_backends_of_a_draft_model_take_no_more_buffers(engine, traffic, speculation):
+def test_more_backends_of_a_draft_model_take_no_more_buffers(engine, traffic, ours):
     with Allocations() as first:
         layer = engine.Layer(engine.OURS, 1, context=1 << 17)
     with Allocations() as others:
-        backends = speculation.DraftSteps(layer.runner, 5), speculation.DraftExtend(layer.runner)
+        backends = (
+            ours.SlotwiseMultiStepDraftBackend(layer.runner, 5),
+            ours.SlotwiseDraftExtendBackend(layer.runner),
+        )
     with Allocations() as one:
         rows, width = layer.runner.req_to_token_pool.req_to_token.shape
         PagedAttention(PLAIN, 8, layer.runner.page_size, rows, width, device=DEVICE)

@@ -149,8 +149,8 @@ class Layer:
 
     @property
     def backends(self):
-        planner = self._metadata[NAME].group._planner_of[self._layer.impl]
-        return planner.attentions[self.causal].backends
+        plan = self._metadata[NAME].planner._plan_of[self._layer.impl]
+        return plan.attentions[self.causal].backends
 
     def load(self, table, lengths, counts, slots):
         self._table.zero_()[: len(table)] = table

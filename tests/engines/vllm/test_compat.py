@@ -17,7 +17,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from slotwise.serving import UnsupportedFeature
 from slotwise.serving.plugins.vllm import compat, register
-from slotwise.serving.plugins.vllm.attention import Builder
+from slotwise.serving.plugins.vllm.attention import SlotwiseMetadataBuilder
 from tests.engines.replayed_step import PLAIN
 from tests.engines.vllm.layer import OURS, Layer
 
@@ -71,7 +71,7 @@ def with_a_lookback(create):
         ("remote experts", RoutedExperts, "_get_quant_method", lambda name: lambda self: None),
     ],
 )
-def test_a_misfit_refuses_its_own_feature_alone(monkeypatch, refused, owner, name, change):
+def test_a_mismatch_refuses_its_own_feature_alone(monkeypatch, refused, owner, name, change):
     monkeypatch.setattr(owner, name, change(name), raising=False)
     with pytest.raises(UnsupportedFeature, match=f"support {refused}: .*{name}"):
         start(refused)
@@ -81,12 +81,12 @@ def test_a_misfit_refuses_its_own_feature_alone(monkeypatch, refused, owner, nam
 
 def test_a_chunked_builder_with_other_overrides_is_refused():
     with pytest.raises(UnsupportedFeature, match=r"chunked attention: .* overrides \['build'\]"):
-        type("ChunkedLocalAttentionBuilder", (Builder,), {"build": None})
+        type("ChunkedLocalAttentionBuilder", (SlotwiseMetadataBuilder,), {"build": None})
 
 
 def test_a_builder_that_we_do_not_know_is_refused():
     with pytest.raises(UnsupportedFeature, match="layers that need Renamed"):
-        type("Renamed", (Builder,), {})(None, [], None, None, 4)
+        type("Renamed", (SlotwiseMetadataBuilder,), {})(None, [], None, None, 4)
 
 
 def test_experts_that_choose_their_own_method_are_refused_and_the_patch_is_undone():
@@ -113,4 +113,4 @@ def test_a_process_that_has_loaded_no_plugin_can_unpickle_our_backend(pytestconf
     pickled = pickle.dumps(AttentionBackendEnum["SLOTWISE_MLA"])
     command = [sys.executable, "-c", program]
     output = subprocess.check_output(command, input=pickled, cwd=pytestconfig.rootpath)
-    assert output.split()[-1] == b"slotwise.serving.plugins.vllm.mla.Backend"
+    assert output.split()[-1] == b"slotwise.serving.plugins.vllm.mla.SlotwiseMLABackend"

@@ -12,11 +12,11 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ptx_emulator import Graph
-from slotwise.serving.plugins.vllm.attention import Metadata
-from slotwise.serving.plugins.vllm.group import Group
+from slotwise.serving.plugins.vllm.attention import SlotwiseMetadata
+from slotwise.serving.plugins.vllm.planning import AttentionPlanner
 from tests.engines.test_replayed_step import LAYERS, assert_replays
 from tests.engines.traffic import DEVICE, Traffic
-from tests.engines.vllm.test_step import step_of
+from tests.engines.vllm.test_planning import step_of
 
 pytestmark = [pytest.mark.emulator, pytest.mark.usefixtures("flashinfer")]
 
@@ -38,12 +38,12 @@ def test_a_ragged_graph_holds_one_plan_for_all_its_layers(engine, monkeypatch, c
         pools = [torch.zeros(1, 2, 16, 2 * 64, device=DEVICE) for _ in layers]
         q, out = torch.zeros(2, 12, 8, 64, device=DEVICE)
         spec = SimpleNamespace(block_size=16, dtype=torch.bfloat16)
-        group = Group(spec, [*"abc"], config, DEVICE, 4)
+        planner = AttentionPlanner(spec, [*"abc"], config, DEVICE, 4)
 
         def for_capture(counts):
             step = step_of(config, counts, device=DEVICE)
-            group.prepare_capture(step)
-            return Metadata(group, step)
+            planner.prepare_capture(step)
+            return SlotwiseMetadata(planner, step)
 
         def kernels(metadata):
             return [

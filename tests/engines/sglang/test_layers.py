@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from slotwise.serving import UnsupportedFeature
+from slotwise.serving.plugins.sglang import compat
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def runner(engine):
 
 
 def create_backend(runner):
-    return import_module("slotwise.serving.plugins.sglang.attention").Backend(runner)
+    return import_module("slotwise.serving.plugins.sglang.attention").SlotwiseAttnBackend(runner)
 
 
 def test_a_plain_model_is_taken_and_needs_no_host_lengths(runner):
@@ -96,10 +97,9 @@ def test_other_sinks_are_refused(runner, shape, latent, name):
 
 
 def test_a_tree_of_ngram_drafts_becomes_a_chain_that_starts_with_its_longest_path(engine):
-    speculation = import_module("slotwise.serving.plugins.sglang.speculation")
     tokens = np.array([10, 11, 12, 13])  # 11 and 12 follow 10, and 13 follows 12
     tree = np.array([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]])
     worker = SimpleNamespace(draft_token_num=4)
-    chain, mask = speculation._as_chains(lambda *_: (tokens, tree.ravel()), worker, None)
+    chain, mask = compat._as_chains(lambda *_: (tokens, tree.ravel()), worker, None)
     assert chain.tolist() == [10, 12, 13, 11]
     assert np.array_equal(mask.reshape(4, 4), np.tri(4))

@@ -13,8 +13,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from slotwise.kvcache import PagedAttention
 from slotwise.serving import UnsupportedFeature
-from slotwise.serving.plugins.vllm.group import Group
-from slotwise.serving.plugins.vllm.step import Step
+from slotwise.serving.plugins.vllm.planning import AttentionPlanner, PlanInputs
 from tests.engines.traffic import DEVICE, Traffic
 from tests.engines.vllm import layer
 
@@ -44,7 +43,7 @@ def step_of(config, counts, prefilling=(), causal=True, device=CPU):
         is_prefilling=torch.tensor([row in prefilling for row in range(rows)]),
         causal=causal,
     )
-    return Step(config, common, rows)
+    return PlanInputs(config, common, rows)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +103,8 @@ def impls(config):
 
 
 def group_of(config, names):
-    return Group(SimpleNamespace(block_size=16, dtype=torch.float32), names, config, CPU, 4)
+    spec = SimpleNamespace(block_size=16, dtype=torch.float32)
+    return AttentionPlanner(spec, names, config, CPU, 4)
 
 
 @pytest.fixture
