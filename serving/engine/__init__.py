@@ -1,1 +1,1 @@
-"""`Engine`: continuous batching, with the decode step in a graph."""
+"""`Engine`, `Scheduler` and `ModelRunner`: continuous batching, with decode steps in a graph."""

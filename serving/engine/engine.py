@@ -3,35 +3,34 @@
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
-from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache.checks import true_or_false, whole_number
-from slotwise.serving.engine import arguments
-from slotwise.serving.engine.generation_config import GenerationDefaults, generation_defaults
-from slotwise.serving.engine.invalidation import Invalidator
-from slotwise.serving.engine.limits import Limits, usual_length
-from slotwise.serving.engine.loop import StepLoop
+from slotwise.serving.engine.config import EngineConfig, default_max_seq_len, generation_defaults
+from slotwise.serving.engine.input_batch import AsyncOutput
 from slotwise.serving.engine.memory import pool_for
-from slotwise.serving.engine.model_runner import Runner
-from slotwise.serving.engine.packed import PackedModel
-from slotwise.serving.engine.request import Request, RequestFailed
-from slotwise.serving.engine.scheduler import Scheduler
-from slotwise.serving.engine.stats import Stats
+from slotwise.serving.engine.model_runner import ModelRunner
+from slotwise.serving.engine.model_watch import ModelWatch
+from slotwise.serving.engine.request import (
+    Request,
+    RequestFailed,
+    Stats,
+    checked_prompt,
+    checked_repetition_penalty,
+    checked_sampling,
+    checked_seed,
+    checked_stop_tokens,
+    checked_top_k,
+    prompt_length,
+)
+from slotwise.serving.engine.scheduler import Scheduler, SchedulerOutput
+from slotwise.serving.engine.spec_decode import DraftPolicy, cost_on_a_cpu, cost_on_a_gpu
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.hf.attention import inference
-from slotwise.serving.hf.inspection import kv_shape, unwrap
-from slotwise.serving.hf.packing import find_packing
-
-Result = TypeVar("Result")
-
-_CACHE_OPTIONS = (
-    "num_pages", "memory", "kernels", "decode", "cascade", "layout",
-    "kv_dtype", "k_scale", "v_scale",
-)  # fmt: skip
+from slotwise.serving.hf.inspection import inspect_model, unwrap
 
 
 class Engine:
@@ -40,11 +39,11 @@ class Engine:
     The engine has no thread of its own: `step`, `stream` and `generate` do the work. After an
     exception at any point, Ctrl-C included, the next call recomputes what was in progress.
 
-    max_batch:      how many requests run at once.
+    max_batch:      how many requests run at once. Windowed pools and recurrent state grow with it.
     max_seq_len:    the most tokens a request may cache; by default the model's context.
     prefill_tokens: how many prompt tokens one step takes.
-    burst:          decode steps before the host looks; by default 8 in a graph, else 1.
-    draft_tokens:   guesses, taken from a request's own text, that a decode step may verify.
+    burst:          decode steps before the host reads their tokens; 8 in a graph, else 1.
+    draft_tokens:   how many n-gram drafts a decode step may verify, for speculative decoding.
     compile:        fuse the layers' kernels with torch.compile, which is done here and now.
     cache_options:  for PagedKvCache: num_pages or memory, kv_dtype, cascade and so on.
                     memory="auto" takes what the largest steps are measured to leave free.
@@ -65,43 +64,45 @@ class Engine:
         compile: bool = False,
         **cache_options: Any,
     ) -> None:
-        if unknown := cache_options.keys() - _CACHE_OPTIONS:
-            raise TypeError(f"Engine() got an unexpected keyword argument {min(unknown)!r}")
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             raise UnsupportedFeature("prompt-learning adapters in the engine")
         if not true_or_false("compile", compile) and hasattr(model, "_orig_mod"):
             warnings.warn("Engine looks through torch.compile: pass compile=True", stacklevel=2)
         self._model = model = unwrap(model)
-        capture = true_or_false("capture", capture)
-        burst = None if burst is None else whole_number("burst", burst, 1)
-        length = usual_length(model) if max_seq_len is None else max_seq_len
-        limits = Limits(max_batch, length, page_size, prefill_tokens, draft_tokens, share_prefixes)
-        kv_shape(model)  # its refusals name the cause best
-        limits.fit_rope(model)
-        generation_defaults(model)  # It refuses before a pool is built.
-        packing = find_packing(model)
-        if packing.mixers:
-            limits.fit_recurrent_layers()
+        self._config = config = EngineConfig(
+            max_batch=max_batch,
+            max_seq_len=default_max_seq_len(model) if max_seq_len is None else max_seq_len,
+            page_size=page_size,
+            prefill_tokens=prefill_tokens,
+            share_prefixes=share_prefixes,
+            capture=capture,
+            burst=burst,
+            draft_tokens=draft_tokens,
+            compile=compile,
+            cache_options=cache_options,
+        )
+        info = inspect_model(model, packed=True)
+        generation_defaults(model)  # This refuses a generation config before a pool is built.
+        config.fit_model(model, info)
 
-        self.cache = pool_for(model, packing, limits, cache_options)
+        self.cache = cache = pool_for(model, info, config)
         self.stats = Stats()
         with inference():
-            self._packed = PackedModel(model, self.cache, packing)
-            if compile:
-                self._packed.compile()
-            self._runner = Runner(self._packed, self.cache, capture, limits.draft_tokens)
-            self._scheduler = Scheduler(
-                self.cache, limits.prefill_tokens, limits.share_prefixes, self.stats
-            )
-        self._loop = StepLoop(self._scheduler, self._runner, self.stats, burst, limits.rope_switch)
-        self._invalidator = Invalidator(self._packed, self._runner, self._scheduler, self._loop)
-
-        if capture and self.eager_reason:
+            self._runner = ModelRunner(model, info, config, cache, self.stats)
+            on_gpu = self._runner.captures or cache.device.type == "cuda"
+            cost = cost_on_a_gpu if on_gpu else cost_on_a_cpu(model, len(cache.layers))
+            policy = DraftPolicy(config.draft_tokens, cost)
+            self._scheduler = Scheduler(config, cache, policy, self.stats)
+        self._model_watch = ModelWatch(self._runner, self._scheduler, config.share_prefixes)
+        if config.capture and self.eager_reason:
             warnings.warn(f"decoding eagerly: {self.eager_reason}", stacklevel=2)
-        self._has_told_of_saturation = False
+
+        self._in_flight: tuple[SchedulerOutput, AsyncOutput] | None = None
+        self._saturated_layers: list[int] = []
+        self._has_warned_of_saturation = False
         self._ids = itertools.count()
         self._lock = threading.RLock()
-        self._needs_recovery = False
+        self._dirty = False
 
     @property
     def busy(self) -> bool:
@@ -111,10 +112,6 @@ class Engine:
     def eager_reason(self) -> str | None:
         """Why decode steps cannot be captured in a graph, if they cannot."""
         return self._runner.eager_reason
-
-    def warm_up(self) -> None:
-        """Builds kernels and captures every graph now, so that no request has to wait for that."""
-        self._safely(self._warm_up)
 
     def submit(
         self,
@@ -137,61 +134,81 @@ class Engine:
         requests of one `namespace` share prefixes. With `logprobs`, the request gets that of each
         token, before the penalty, temperature and filters.
         """
-        temperature, top_p = arguments.checked_sampling(temperature, top_p)
+        temperature, top_p = checked_sampling(temperature, top_p)
         if not isinstance(namespace, str | None):
             raise TypeError(f"namespace must be a string, not {namespace!r}")
         max_new_tokens = whole_number("max_new_tokens", max_new_tokens, 1)
-        self._check_fits(arguments.prompt_length(prompt), max_new_tokens)
+        self._scheduler.check_fits(prompt_length(prompt), max_new_tokens)
+        self._runner.info.check_length(len(prompt) + max_new_tokens - 1)
         defaults = generation_defaults(self._model)
         if stop_tokens is None:
             stop_tokens = defaults.stop_tokens
         if repetition_penalty is None:
             repetition_penalty = defaults.repetition_penalty
-        vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
         request = Request(
             id=next(self._ids),
-            prompt=arguments.checked_prompt(prompt, vocabulary),
+            prompt=checked_prompt(prompt, self._runner.vocab_size),
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_p=top_p,
-            stop_tokens=arguments.checked_stop_tokens(stop_tokens),
+            stop_tokens=checked_stop_tokens(stop_tokens),
             namespace=namespace,
-            top_k=arguments.checked_top_k(top_k, vocabulary),
+            top_k=checked_top_k(top_k, self._runner.vocab_size),
             logprobs=[] if true_or_false("logprobs", logprobs) else None,
-            repetition_penalty=arguments.checked_repetition_penalty(repetition_penalty),
-            seed=arguments.checked_seed(seed, temperature),  # last: a refusal draws nothing
+            repetition_penalty=checked_repetition_penalty(repetition_penalty),
+            seed=checked_seed(seed, temperature),  # It comes last, so that a refusal draws nothing.
         )
-        with self._lock:
-            if self.busy and defaults.suppress_tokens != self._runner.suppress_tokens:
+        with self._lock, inference():  # Queueing needs no recovery, so it is safe within a step.
+            if not self.busy:
+                self._runner.configure(defaults)
+            elif defaults.suppress_tokens != self._runner.suppress_tokens:
                 raise ValueError("suppress_tokens holds for all requests: let the others finish")
+            self._model_watch.must_read = True
             try:
-                self._safely(self._enqueue, request, defaults)
+                self._scheduler.add(request)
             except BaseException:
-                request.finish_reason = "cancelled"  # nobody will get to see it
-                self._needs_recovery = True
+                request.finish_reason = "cancelled"  # The caller never gets to see it.
+                self._dirty = True
                 raise
         return request
 
-    def cancel(self, request: Request) -> None:
-        """Frees the request's pages. It keeps the tokens it has."""
-        with self._lock:
-            self._check_is_ours(request)
-            self._safely(self._cancel, [request])
-
     def step(self) -> list[Request]:
         """Runs a step with prompts, or a burst of decode steps. Returns who advanced or failed."""
-        advanced = self._safely(self._step)
-        if (layers := self._runner.saturated_layers) and not self._has_told_of_saturation:
-            self._has_told_of_saturation = True
+        with self._lock, inference():
+            self._recover_if_dirty()
+            if not self.busy:
+                return []
+            try:
+                self._dirty = True
+                advanced = self._model_watch.run_step(self._step, self._restart)
+                self._dirty = False
+            finally:
+                self._recover_if_dirty()  # The caller may look at its requests before it calls us.
+        if self._saturated_layers and not self._has_warned_of_saturation:
+            self._has_warned_of_saturation = True
             warnings.warn(
-                f"the FP8 cache saturated in layers {layers}, so tokens may be wrong: "
-                "raise k_scale and v_scale, or do without FP8",
+                f"the FP8 cache saturated in layers {self._saturated_layers}, so tokens may be "
+                "wrong: raise k_scale and v_scale, or do without FP8",
                 stacklevel=2,
             )
         return advanced
 
+    def _step(self) -> list[Request]:
+        scheduler, runner = self._scheduler, self._runner
+        if self._in_flight and self._in_flight[0].unfinished:
+            scheduled, pending = self._in_flight
+        else:
+            scheduled = scheduler.schedule(in_graph=runner.captures)
+            pending = runner.execute_model(scheduled)
+        # The next burst is queued before we wait for this one, so that the device is never idle.
+        ahead = scheduler.schedule_ahead(scheduled) if runner.captures else None
+        self._in_flight = (ahead, runner.execute_model(ahead)) if ahead else None
+        output = pending.get_output()
+        self._saturated_layers = output.saturated_layers
+        return scheduler.update_from_output(scheduled, output, ahead)
+
     def stream(self, request: Request) -> Iterator[int]:
-        """The request's tokens as they come. Other requests advance meanwhile."""
+        """Yields the request's tokens as they come. Other requests advance meanwhile."""
         for position in itertools.count():
             while position == len(request.output):
                 with self._lock:
@@ -206,19 +223,19 @@ class Engine:
     def generate(
         self, prompts: Iterable[Sequence[int]], max_new_tokens: int = 128, **options: Any
     ) -> list[list[int]]:
-        """The new tokens for each prompt. Takes the options of `submit`.
+        """Returns the new tokens for each prompt. Takes the options of `submit`.
 
         If a request fails, the others finish, and then a RuntimeError holds all the `requests`.
         """
-        if options.get("stop_tokens") is not None:  # an iterator would serve only one prompt
-            options["stop_tokens"] = arguments.checked_stop_tokens(options["stop_tokens"])
+        if options.get("stop_tokens") is not None:  # An iterator would serve only one prompt.
+            options["stop_tokens"] = checked_stop_tokens(options["stop_tokens"])
         requests: list[Request] = []
         try:
             for prompt in prompts:
                 requests.append(self.submit(prompt, max_new_tokens, **options))
             outputs = [list(self.stream(request)) for request in requests]
         except BaseException:
-            self._safely(self._cancel, requests)
+            self._cancel(requests)
             raise
         if causes := [f"prompt {i}: {r.error}" for i, r in enumerate(requests) if r.error]:
             failure = RequestFailed(f"{len(causes)} of {len(requests)} failed; {causes[0]}")
@@ -226,61 +243,55 @@ class Engine:
             raise failure
         return outputs
 
+    def cancel(self, request: Request) -> None:
+        """Frees the request's pages. It keeps the tokens it has."""
+        with self._lock:
+            self._check_is_ours(request)
+            self._cancel([request])
+
+    def warm_up(self) -> None:
+        """Builds kernels and captures every graph now, so that no request has to wait for that."""
+        with self._lock, inference():
+            self._recover_if_dirty()
+            self._dirty = True
+            if not self.busy:
+                self._runner.configure(generation_defaults(self._model))
+            self._model_watch.must_read = True
+            self._model_watch.follow_model(self._restart)
+            if not self.cache.request_ids and self._scheduler.make_room(1):
+                self._runner.dummy_run([min(2, self.cache.page_size, self.cache.max_seq_len)])
+            self._runner.capture_model()
+            self._dirty = False
+
     def clear_prefixes(self) -> None:
         """Forgets every cached prefix, and frees the pages that no running request holds."""
-        self._safely(self._scheduler.clear_prefixes)
-
-    def _safely(self, change: Callable[..., Result], *args: Any) -> Result:
-        """Every change of state goes through here, so one recovery serves them all."""
         with self._lock, inference():
-            self._recover()  # in case the last recovery was itself interrupted
-            try:
-                return change(*args)
-            except BaseException:
-                self._needs_recovery = True
-                self._recover()
-                raise
-
-    def _recover(self) -> None:
-        if self._needs_recovery:
-            self._loop.restart()
-            self._needs_recovery = False
-
-    def _warm_up(self) -> None:
-        if not self.busy:
-            self._runner.configure(generation_defaults(self._model))
-        self._invalidator.note_new_call()
-        self._invalidator.follow_model()
-        cache = self.cache
-        if not cache.request_ids and self._scheduler.make_room(1):
-            self._runner.rehearse([min(2, cache.page_size, cache.max_seq_len)])
-        self._runner.capture_all()
-
-    def _enqueue(self, request: Request, defaults: GenerationDefaults) -> None:
-        if not self.busy:
-            self._runner.configure(defaults)
-        self._invalidator.note_new_call()
-        self._scheduler.add(request)
+            self._recover_if_dirty()
+            self._dirty = True
+            self._scheduler.reset_prefix_cache()
+            self._dirty = False
 
     def _cancel(self, requests: list[Request]) -> None:
-        unfinished = [request for request in requests if not request.done]
-        for request in unfinished:
-            request.finish_reason = "cancelled"
-        self._scheduler.remove(unfinished)
+        with self._lock, inference():
+            self._recover_if_dirty()
+            self._dirty = True
+            unfinished = [request for request in requests if not request.done]
+            for request in unfinished:
+                request.finish_reason = "cancelled"
+            self._scheduler.remove(unfinished)
+            self._dirty = False
 
-    def _step(self) -> list[Request]:
-        return self._invalidator.step() if self.busy else []
+    def _recover_if_dirty(self) -> None:
+        if self._dirty:
+            self._restart()
+            self._dirty = False
+
+    def _restart(self) -> None:
+        """Drops all work in progress, from any state. The requests lose time, and no token."""
+        self._in_flight = None
+        self._runner.input_batch.clear()
+        self._scheduler.restart()
 
     def _check_is_ours(self, request: Request) -> None:
         if not request.done and request not in self._scheduler.requests:
             raise ValueError("this request belongs to another engine")
-
-    def _check_fits(self, prompt_length: int, max_new_tokens: int) -> None:
-        cache, length = self.cache, prompt_length + max_new_tokens - 1
-        asked = f"a prompt of {prompt_length:,} tokens and {max_new_tokens:,} new ones"
-        if length > cache.max_seq_len:
-            raise ValueError(f"{asked} exceed the maximum length of {cache.max_seq_len:,}")
-        pages = self._scheduler.at_once(ceil_div(length, cache.page_size))
-        if pages > cache.num_pages:
-            raise ValueError(f"{asked} need {pages:,} pages, and the pool has {cache.num_pages:,}")
-        self._packed.check_length(length)

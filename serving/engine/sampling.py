@@ -14,7 +14,7 @@ from slotwise.kernels.sampling.sample import Draw, draw_tokens
 
 
 class SamplingMode(IntEnum):
-    """The work that a batch needs. Each mode also serves the rows of those before it."""
+    """Names the work that a batch needs. Each mode also serves the rows of those before it."""
 
     GREEDY = 0
     TEMPERATURE = 1
@@ -33,7 +33,7 @@ def sample_tokens(
     penalties: Penalties | None = None,
     suppressed: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A token and its log-probability for each row of `logits` [rows, vocabulary].
+    """Samples a token and its log-probability for each row of `logits` [rows, vocabulary].
 
     Temperature 0 makes a row greedy, and a top-k of 0 is none. A row with a NaN, an overflow or no
     possible token gets NOT_FINITE. `suppressed` lists tokens that are never drawn.

@@ -14,6 +14,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from slotwise.kernels.planning.schedule import write_schedule
 from slotwise.kvcache.attention import backend, cascade, plan_layout, selector
 from slotwise.serving import Engine, attach
+from tests.judge import stock_logits
 from tests.kvcache.flashinfer_harness import FP8, capture_own_graph
 from tests.serving.tiny import assert_nothing_leaked, left_padded, random_prompts, tiny_model
 
@@ -49,13 +50,11 @@ def bf16_model(device, family="llama"):
     return model.bfloat16()
 
 
-@torch.no_grad()
 def stock_logprobs(prompts, outputs, device, family):
     """Those of every token at each place of each output, given the text before it."""
     reference, found = bf16_model(device, family).float(), []
     for prompt, output in zip(prompts, outputs, strict=True):
-        logits = reference(torch.tensor([prompt + output[:-1]], device=device)).logits
-        found.append(logits[0, len(prompt) - 1 :].log_softmax(-1))
+        found.append(stock_logits(reference, prompt, output).log_softmax(-1))
     return torch.stack(found).cpu()
 
 

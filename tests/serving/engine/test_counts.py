@@ -8,12 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
 
-from bench.judge import are_greedy
 from ptx_emulator import Graph, counted
 from ptx_emulator.graphs import is_a_launch
 from slotwise.serving import Engine
 from slotwise.serving.hf.pool import new_pool
 from tests.conftest import EMULATED, HAS_GPU
+from tests.judge import are_greedy
 from tests.memory import bytes_held
 from tests.serving.tiny import alone, random_prompts, tiny_model
 

@@ -109,10 +109,26 @@ def test_a_stream_is_lazy_and_ends_when_cancelled():
 
 def test_a_request_is_checked_with_no_effect_on_a_step_in_another_thread():
     engine = Engine(tiny_model(), num_pages=4)
-    with (state := engine.cache._allocator.state):
+    with (allocator := engine.cache.allocator):
         with pytest.raises(ValueError, match="the pool has 4"):
             engine.submit([1], 100)
-        assert state.epoch == 0
+        assert allocator.epoch == 0
+
+
+def test_a_hook_may_submit_in_the_middle_of_a_step():
+    model, requests = tiny_model(), []
+    expected, engine = [alone(model, prompt, 6) for prompt in PROMPTS], Engine(model)
+
+    def submit_the_next(*_):
+        if len(requests) < len(PROMPTS):
+            requests.append(engine.submit(PROMPTS[len(requests)], 6))
+
+    submit_the_next()
+    model.model.layers[0].register_forward_hook(submit_the_next)
+    while engine.busy:
+        engine.step()
+    assert [request.output for request in requests] == expected
+    assert engine.stats.prefill_tokens == sum(map(len, PROMPTS))
 
 
 def test_threads_may_stream_from_one_engine():
@@ -177,7 +193,7 @@ def test_a_dropped_engine_needs_no_garbage_collection(device):
     try:
         engine = Engine(tiny_model(device=device))
         engine.generate(PROMPTS, 3)
-        parts = engine, engine.cache, *engine._runner._graphs.values()
+        parts = engine, engine.cache, *engine._runner.graphs.values()
         references = list(map(weakref.ref, parts))
         del engine, parts
         assert [reference() for reference in references] == [None] * 3

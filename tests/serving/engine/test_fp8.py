@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from slotwise.serving import Engine
-from slotwise.serving.hf.kv_scales import keep_kv_scales, layer_scales
+from slotwise.serving.hf.pool import keep_kv_scales, layer_scales
 from tests.serving.tiny import alone, random_prompts, tiny_model
 
 FP8 = torch.float8_e4m3fn

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from slotwise.serving import Engine, load_model
-from slotwise.serving.engine.inventory import Inventory
+from slotwise.serving.engine.model_watch import Inventory
 from tests.serving.tiny import random_prompts, tiny_model
 
 

@@ -63,7 +63,7 @@ def test_recurrent_state_counts_towards_memory(memory, is_lowered, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         engine = Engine(model, memory=memory)
-    stores = engine._packed._states._stores.values()
+    stores = engine._runner._states._stores.values()
     state = sum(each.nbytes for store in stores for each in store._states.values())
     pool = sum(each.nbytes for each in engine.cache.layer_pages(0))
     assert 0.99 < (state + pool) / (memory or 2**20) <= 1

@@ -7,7 +7,6 @@ import torch
 
 from slotwise.kvcache import DecodeGraph
 from slotwise.serving import Engine, Request
-from slotwise.serving.engine.report import Progress
 from slotwise.serving.engine.spec_decode import DraftPolicy, cost_on_a_cpu, cost_on_a_gpu
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
@@ -172,7 +171,7 @@ def verified_steps(cost, matches, accepted, rows=1):
     for match in matches:
         verified.append(pays := policy.pays(requests))
         for request in requests:
-            policy.learn(request, Progress([1] * (1 + accepted * pays), [], accepted * pays, match))
+            policy.learn(request, 1 + accepted * pays, accepted * pays, match)
     return verified
 
 

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from slotwise.kvcache import DecodeGraph
-from slotwise.kvcache.cache import parts_of
 from slotwise.serving import Engine
-from slotwise.serving.engine.transfer import Download
+from slotwise.serving.engine.input_batch import AsyncOutput
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
 PROMPTS = random_prompts(3, 6, 14)
@@ -19,13 +18,13 @@ def events(monkeypatch):
     """Each "replay" of a graph, and each "wait" for tokens. A CPU's eager steps pose as replays."""
     events = []
 
-    def watch(owner, name):
+    def watch(owner, name, event):
         method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda self: (events.append(name), method(self))[1])
+        monkeypatch.setattr(owner, name, lambda self: (events.append(event), method(self))[1])
 
     monkeypatch.setattr(DecodeGraph, "captures", True)
-    watch(DecodeGraph, "replay")
-    watch(Download, "wait")
+    watch(DecodeGraph, "replay", "replay")
+    watch(AsyncOutput, "get_output", "wait")
     return events
 
 
@@ -42,7 +41,7 @@ def engine_for(model, **settings):
 @pytest.mark.cuda
 def test_nothing_is_captured_after_warming_up(model, draft_tokens):
     def captured():
-        return sum(graph.num_graphs for graph in engine._runner._graphs.values())
+        return sum(graph.num_graphs for graph in engine._runner.graphs.values())
 
     engine = engine_for(model, max_seq_len=8, draft_tokens=draft_tokens, kernels="triton")
     engine.warm_up()
@@ -118,8 +117,8 @@ def test_rows_decode_in_their_graph_between_the_chunks_of_a_long_prompt(model, e
 @pytest.mark.parametrize("share_prefixes", [False, True])
 def test_requests_that_end_together_are_released_together(model, share_prefixes):
     engine = engine_for(model, max_batch=3, page_size=4, share_prefixes=share_prefixes)
-    allocator, _ = parts_of(engine.cache)
+    allocator = engine.cache.allocator
     with mock.patch.object(allocator, "_shrink", wraps=allocator._shrink) as shrink:
         assert engine.generate(PROMPTS, 6) == [alone(model, prompt, 6) for prompt in PROMPTS]
-    assert [sorted(call.args[1]) for call in shrink.call_args_list] == [[0, 1, 2]]
+    assert [sorted(call.args[0]) for call in shrink.call_args_list] == [[0, 1, 2]]
     assert_nothing_leaked(engine)
