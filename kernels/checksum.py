@@ -1,6 +1,6 @@
 """A 64-bit checksum of a tensor's bytes, in one pass over them.
 
-checksum = the sum over words of mix(word + place * STRIDE), modulo 2**64
+checksum = the sum over words of mix(word + position * STRIDE), modulo 2**64
 
 `mix` is SplitMix64's finaliser. It is a bijection, so one changed word always changes the sum. It
 is not linear, so changes do not cancel as they do in a plain sum when a row is negated or moved.
@@ -27,15 +27,15 @@ def _fold(x, BITS: tl.constexpr):
 
 @triton.jit
 def _checksum(words, total, count: tl.int64, BLOCK: tl.constexpr):
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(words + places, places < count, other=0).to(tl.int64) + places * _STRIDE
+    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(words + position, position < count, other=0).to(tl.int64) + position * _STRIDE
     x = _fold(_fold(_fold(x, 30) * _FIRST_FACTOR, 27) * _SECOND_FACTOR, 31)
-    tl.atomic_add(total, tl.sum(tl.where(places < count, x, 0)), sem="relaxed")
+    tl.atomic_add(total, tl.sum(tl.where(position < count, x, 0)), sem="relaxed")
 
 
 @Launcher
 def checksum(raw: torch.Tensor) -> torch.Tensor:
-    """`[1]` in int64, for contiguous uint8 that is not empty."""
+    """`raw` is contiguous uint8 and not empty. The result is one int64."""
     words, total = _words(raw), raw.new_zeros(1, dtype=torch.int64)
     launch(
         _checksum, (ceil_div(len(words), _BLOCK),), words, total, len(words),
@@ -51,16 +51,13 @@ def checksum_torch(raw: torch.Tensor) -> torch.Tensor:
 
     total = raw.new_zeros(1, dtype=torch.int64)
     for index, words in enumerate(_words(raw).split(_WORDS_AT_ONCE)):
-        places = index * _WORDS_AT_ONCE + torch.arange(len(words), device=raw.device)
-        x = words + places * _STRIDE.value
+        position = index * _WORDS_AT_ONCE + torch.arange(len(words), device=raw.device)
+        x = words + position * _STRIDE.value
         total += fold(fold(fold(x, 30) * _FIRST_FACTOR.value, 27) * _SECOND_FACTOR.value, 31).sum()
     return total
 
 
 def _words(raw: torch.Tensor) -> torch.Tensor:
-    """Bytes that do not fill aligned words are each a word."""
-    return (
-        raw
-        if len(raw) % 8 or raw.storage_offset() % 8 or raw.data_ptr() % 8
-        else raw.view(torch.int64)
-    )
+    """If the bytes do not fill aligned 64-bit words, each byte counts as a word."""
+    is_ragged = len(raw) % 8 or raw.storage_offset() % 8 or raw.data_ptr() % 8
+    return raw if is_ragged else raw.view(torch.int64)

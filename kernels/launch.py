@@ -1,4 +1,4 @@
-"""Where a kernel may run, and the one way that kernels are launched."""
+"""How a Triton kernel is launched, and how it is paired with its torch twin."""
 
 from collections.abc import Callable
 from functools import update_wrapper
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def interpreting() -> bool:
-    """Whether Triton was first imported with TRITON_INTERPRET=1, the only time it looks."""
+    """Whether Triton was first imported with TRITON_INTERPRET=1, the only time that it checks."""
     return not isinstance(tl.cumsum, triton.JITFunction)
 
 
@@ -80,6 +80,6 @@ def power_of_two(least: int) -> int:
 
 
 def lanes_per_row(rows: int, longest: int, block: int) -> int:
-    """How many programs share a row. They stride over it, so any number is right, if slower."""
+    """How many programs share a row. They stride over it, so the number affects only speed."""
     programs_to_fill_a_gpu = 2048
     return max(1, min(ceil_div(longest, block), programs_to_fill_a_gpu // rows))

@@ -49,7 +49,7 @@ def _fake_slot_mapping(qo_indptr: torch.Tensor, *rest: Any) -> torch.Tensor:
 def build_csr(
     page_table: torch.Tensor, lengths: torch.Tensor, page_size: int, kernels: str
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Lengths on the host are checked. On a GPU that would be a wait, so they are clamped."""
+    """Lengths on the host are checked. On a GPU that would need a sync, so they are clamped."""
     capacity = page_table.shape[1] * page_size
     if lengths.is_cpu and (wrong := lengths[(lengths < 0) | (lengths > capacity)]).numel():
         raise ValueError(f"a length is {int(wrong[0])}, but a row holds 0 to {capacity} tokens")
@@ -82,7 +82,7 @@ def locate(
 def append(
     k: torch.Tensor,
     v: torch.Tensor | None,
-    places: torch.Tensor,
+    slot_mapping: torch.Tensor,
     k_pages: torch.Tensor,
     v_pages: torch.Tensor | None,
     k_scale: float,
@@ -90,4 +90,4 @@ def append(
     kernels: str,
 ) -> None:
     write = append_launcher.using(choose(kernels, k.device))
-    write(k, v, places.contiguous(), k_pages, v_pages, k_scale, v_scale)
+    write(k, v, slot_mapping.contiguous(), k_pages, v_pages, k_scale, v_scale)

@@ -19,37 +19,37 @@ from slotwise.kernels.planning.cascade_plan import MAX_GROUP, CascadePlan, load_
 
 # Weights fill fp16's range, or the small ones would be lost beside a key that takes nearly all.
 _LOG2_TOP_WEIGHT = tl.constexpr(15)
-_MERGED_NUMBERS = 1024  # that a warp merges at once
+_MERGED_NUMBERS = 1024  # A warp merges this many numbers at once.
 
 
-class Tiling(NamedTuple):
+class PrefixTiling(NamedTuple):
     TILE: int  # query vectors: a group's tokens, times the query heads of one KV head
     num_warps: int
     num_stages: int  # With three, page ids are fetched ahead of the keys that they locate.
 
 
 class Partials(NamedTuple):
-    """Of `[partials, tokens a request, query heads]` vectors."""
+    """Each has an entry for each of `[partials, tokens a request, query heads]`."""
 
     out: torch.Tensor
     lse: torch.Tensor
 
 
-def choose_tiling(head_dim: int, packed_queries: int) -> Tiling:
-    """For requests of so many queries times the heads of a GQA group.
+def _choose_tiling(head_dim: int, packed_queries: int) -> PrefixTiling:
+    """`packed_queries` = a request's queries * GQA group size.
 
     The tiles keep their sums in registers, and fit the 99 KiB of shared memory that sm_86 has.
     """
     if head_dim > 256:
-        return Tiling(32, 8, 1)
+        return PrefixTiling(32, 8, 1)
     if head_dim > 128:
-        return Tiling(64, 8, 3)
-    return Tiling(128, 8, 3) if packed_queries > 8 else Tiling(64, 4, 3)
+        return PrefixTiling(64, 8, 3)
+    return PrefixTiling(128, 8, 3) if packed_queries > 8 else PrefixTiling(64, 4, 3)
 
 
 def max_group(head_dim: int, packed_queries: int) -> int:
-    """How many such requests fit one tile."""
-    return min(choose_tiling(head_dim, packed_queries).TILE // packed_queries, MAX_GROUP)
+    """How many requests fit one tile."""
+    return min(_choose_tiling(head_dim, packed_queries).TILE // packed_queries, MAX_GROUP)
 
 
 @triton.constexpr_function
@@ -206,7 +206,7 @@ def attend_to_prefixes(
     (_, heads, k_dim), (_, page_size, kv_heads, v_dim) = q.shape, v_pages.shape
     vectors = plan.most_partials * plan.tokens_per_request * heads
     partials = Partials(q.new_empty(vectors, v_dim), q.new_empty(vectors, dtype=torch.float32))
-    tiling = choose_tiling(k_dim, plan.tokens_per_request * heads // kv_heads)
+    tiling = _choose_tiling(k_dim, plan.tokens_per_request * heads // kv_heads)
     launch(
         _attend_to_prefixes, (plan.most_items, kv_heads),
         *partials, q, as_bytes(k_pages), as_bytes(v_pages),

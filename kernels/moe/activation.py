@@ -1,4 +1,4 @@
-"""What an expert does between its matrices, as data that a kernel can be compiled for."""
+"""An expert's activation function, as data that the MoE kernel can be compiled for."""
 
 import math
 from collections.abc import Callable
@@ -89,7 +89,7 @@ def activate(
 
 @triton.jit
 def _at_most(x, limit):
-    return tl.where(x > limit, limit, x)  # unlike tl.minimum, this keeps a NaN
+    return tl.where(x > limit, limit, x)  # Unlike tl.minimum, this keeps a NaN.
 
 
 @triton.jit

@@ -1,15 +1,19 @@
-"""A mixture-of-experts layer, on experts that lie in slots and may be quantised.
+"""`fused_moe`: a mixture-of-experts layer, on experts that lie in slots and may be quantised.
 
-    row[token, rank] = down(activation(gate(states[token]), up(states[token])))
-    out[token]       = sum(weights[token, rank] * row[token, rank] for rank in range(top_k))
+    row[token, k] = down(activation(gate(states[token]), up(states[token])))
+    out[token]    = sum(topk_weights[token, k] * row[token, k] for k in range(top_k))
 
-with the matrices of expert `chosen[token, rank]`. An expert that does not exist adds nothing.
-Experts may come in waves. A row is written once, by work that depends only on the routing, and
-the sum is in the router's order: so no choice of waves or slots changes a bit.
+A pair is one (token, k), and uses the matrices of expert `topk_ids[token, k]`. An expert that does
+not exist adds nothing. A cache that cannot hold all of a layer's experts supplies them in waves.
+Each row is written once, by work that depends only on the routing, and the sum is in the router's
+order. So the choice of waves and slots never changes a bit of the output.
+
+`CachedExperts` in serving/moe/cached_experts.py calls this. `_project` dequantises with unpack.py.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,8 +22,9 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
-from slotwise.kernels.launch import ceil_div, launch, power_of_two
+from slotwise.kernels.launch import Launcher, ceil_div, launch, power_of_two
 from slotwise.kernels.moe.activation import Activate, Activation, activate
+from slotwise.kernels.moe.int4_cpu import linear_repacked
 from slotwise.kernels.moe.tiles import sort_into_tiles, tile_of_program
 from slotwise.kernels.moe.unpack import (
     Matrices,
@@ -30,41 +35,52 @@ from slotwise.kernels.moe.unpack import (
     strides_of,
 )
 
-Wave = Mapping[int, int]  # expert -> slot
-FEW_PAIRS = 64
+Wave = Mapping[int, int]  # The slot of each expert that is now in memory.
+ForEachWave = Callable[[Callable[[Wave], None]], None]
+FEW_PAIRS = 64  # Up to this many pairs need no sort.
+_SUM_BLOCK = 512
 
 
-class Experts(NamedTuple):
+@dataclass(eq=False)
+class Experts:
     """Each tensor's first dimension is the slot. Gate and up have the same strides."""
 
     gate: Matrices | None
     up: Matrices
     down: Matrices
+    repacked: bool = False  # `int4_cpu.repack` has rearranged every slot.
+    _views: dict[int, "Experts"] = field(default_factory=dict, init=False, repr=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.gate, self.up, self.down))
 
     def at(self, slot: int) -> "Experts":
-        return Experts(self.gate and self.gate.at(slot), self.up.at(slot), self.down.at(slot))
+        """One slot's matrices. They are kept, because making views is slow beside a decode step."""
+        if slot not in self._views:
+            self._views[slot] = Experts(*(matrices and matrices.at(slot) for matrices in self))
+        return self._views[slot]
 
 
-@triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["chosen"])
+@triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["topk_ids"])
 def _project(
-    out, inputs, chosen, tiles, slot_of, gate, up, pairs,
+    out, inputs, topk_ids, tiles, slot_of, gate, up, pairs,
     N: tl.constexpr, K: tl.constexpr, NUM_EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
     STRIDES: tl.constexpr, SCHEME: tl.constexpr, SCALE_BLOCK: tl.constexpr,
     GATED: tl.constexpr, INTERLEAVED: tl.constexpr, ACTIVATION: tl.constexpr, FEW: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLITS: tl.constexpr,
     num_stages: tl.constexpr,
 ):  # fmt: skip
-    """`BLOCK_N` outputs for one tile of pairs. `gate` and `up` are `Matrices.pointers`.
+    """Compute `BLOCK_N` outputs for one tile of pairs. `gate` and `up` are `Matrices.pointers`.
 
     `GATED` says whether there is a gate, because Triton 3.6 cannot compare a tuple that holds None.
     With `INTERLEAVED`, the gate's weights are read as one matrix whose odd rows are those of `up`.
     """
     PARTS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
-    first, pair = tile_of_program(tiles, chosen, pairs, tile, BLOCK_M, FEW)
+    first, pair = tile_of_program(tiles, topk_ids, pairs, tile, BLOCK_M, FEW)
     if first < 0:
         return
-    slot = tl.load(chosen + first).to(tl.int64)
+    slot = tl.load(topk_ids + first).to(tl.int64)
     if slot < 0 or slot >= NUM_EXPERTS:
         return
     if slot_of is not None:
@@ -72,12 +88,12 @@ def _project(
         if slot < 0:
             return
 
-    # The weights are the left operand, which tensor cores take from registers. Rows and pairs
-    # each come SPLITS times, with another part of K each time, so every warp has its own weights.
+    # The weights are the left operand, which tensor cores take from registers. Split-K repeats
+    # rows and pairs SPLITS times, each with its own part of K, so every warp has its own weights.
     ROWS: tl.constexpr = BLOCK_N << INTERLEAVED
     left, right = tl.arange(0, SPLITS * ROWS), tl.arange(0, SPLITS * BLOCK_M)
     rows = part * ROWS + left % ROWS
-    if N % BLOCK_N:  # only then, as it hides from Triton that a transposed matrix's rows adjoin
+    if N % BLOCK_N:  # The clamp hides from Triton that a transposed matrix's rows are contiguous.
         rows = tl.minimum(rows, (N << INTERLEAVED) - 1)
     pair = pair.to(tl.int64)[None, :]
     pair_of_column = tl.broadcast_to(pair, SPLITS, BLOCK_M).reshape(1, SPLITS * BLOCK_M)
@@ -117,9 +133,9 @@ def _project(
     tl.store(out + pair * N + n[:, None], ups, (pair >= 0) & (n[:, None] < N))
 
 
-@triton.jit(do_not_specialize_on_alignment=["chosen", "weights"])
+@triton.jit(do_not_specialize_on_alignment=["topk_ids", "weights"])
 def _weighted_sum(
-    out, rows, chosen, weights,
+    out, rows, topk_ids, weights,
     HIDDEN: tl.constexpr, TOP_K: tl.constexpr, NUM_EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -127,7 +143,7 @@ def _weighted_sum(
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(TOP_K):
         pair = token * TOP_K + rank
-        expert = tl.load(chosen + pair)
+        expert = tl.load(topk_ids + pair)
         exists = (expert >= 0) & (expert < NUM_EXPERTS)
         row = tl.load(rows + pair * HIDDEN + column, column < tl.where(exists, HIDDEN, 0), other=0)
         total += row.to(tl.float32) * tl.load(weights + pair, exists, other=0).to(tl.float32)
@@ -135,10 +151,10 @@ def _weighted_sum(
 
 
 class Tiling(NamedTuple):
-    BLOCK_M: int  # pairs
+    BLOCK_M: int  # pairs in a tile
     BLOCK_N: int
     BLOCK_K: int
-    SPLITS: int  # of K, among a program's warps
+    SPLITS: int  # split-K among a program's warps
     num_warps: int
     num_stages: int
 
@@ -146,29 +162,29 @@ class Tiling(NamedTuple):
 def choose_tiling(
     tokens: int, top_k: int, num_experts: int, dtype: torch.dtype, matrices: Matrices
 ) -> Tiling:
-    """By rule and not by timing, because a tiling decides the last bits.
+    """The tiling is not autotuned, because the output's last bits would then vary between runs.
 
     `BLOCK_M` does not depend on `matrices`, since all projections share the sorted tiles.
     """
-    if dtype == torch.float32:  # no tensor cores
+    if dtype == torch.float32:  # Tensor cores are not used.
         return Tiling(16, 32, 32, 1, 4, 2)
-    pairs, depth = tokens * top_k, _depth(matrices)
-    if pairs <= FEW_PAIRS:  # thin tiles, so that one token's experts reach every multiprocessor
-        # Split, a transposed matrix would be read from shared memory one number at a time.
+    pairs, block_k = tokens * top_k, _block_k(matrices)
+    if pairs <= FEW_PAIRS:  # Thin tiles spread one token's experts over every multiprocessor.
+        # With split-K, a transposed matrix would be read from shared memory one number at a time.
         splits = 2 if matrices.shape[1] >= 1024 and matrices.weight.stride(-1) == 1 else 1
-        return Tiling(1 if tokens == 1 else 4, 32 // splits, min(2 * depth, 128), splits, 2, 4)
-    # Twice an expert's fair share, since its second tile would read its weights again.
+        return Tiling(1 if tokens == 1 else 4, 32 // splits, min(2 * block_k, 128), splits, 2, 4)
+    # A tile holds twice an expert's mean number of pairs, since a second would reread its weights.
     size = min(max(power_of_two(ceil_div(2 * pairs, num_experts)), 16), 64)
-    return Tiling(size, 64, min(depth, 64) if size == 64 else depth, 1, 4, 4)
+    return Tiling(size, 64, min(block_k, 64) if size == 64 else block_k, 1, 4, 4)
 
 
-def _depth(matrices: Matrices) -> int:
-    """Columns a step, so that four stages of 64 rows and their scales fit in sm_86's 99 KiB."""
+def _block_k(matrices: Matrices) -> int:
+    """The largest BLOCK_K at which four stages of 64 rows and their scales fit sm_86's 99 KiB."""
     weight, scale, columns = matrices.weight, matrices.scale, matrices.block[1]
-    bytes_a_weight = weight.itemsize * weight.shape[-1] / matrices.shape[1]
+    bytes_per_weight = weight.itemsize * weight.shape[-1] / matrices.shape[1]
     if scale is not None:
-        bytes_a_weight += scale.itemsize / (columns & -columns)
-    return next((depth for depth in (128, 64) if depth * bytes_a_weight <= 128), 32)
+        bytes_per_weight += scale.itemsize / (columns & -columns)
+    return next((block_k for block_k in (128, 64) if block_k * bytes_per_weight <= 128), 32)
 
 
 def _are_interleaved(gate: Matrices, up: Matrices) -> bool:
@@ -178,14 +194,153 @@ def _are_interleaved(gate: Matrices, up: Matrices) -> bool:
     return up.weight.data_ptr() == gate.weight.data_ptr() + gate.weight.itemsize
 
 
-def _check_shapes(states: torch.Tensor, chosen: torch.Tensor, experts: Experts) -> None:
-    if chosen.ndim != 2 or states.shape != (len(chosen), experts.up.shape[1]):
+def _check_shapes(states: torch.Tensor, topk_ids: torch.Tensor, experts: Experts) -> None:
+    if topk_ids.ndim != 2 or states.shape != (len(topk_ids), experts.up.shape[1]):
         raise ValueError(
-            f"states must be [tokens, {experts.up.shape[1]}] and chosen [tokens, top_k], "
-            f"not {list(states.shape)} and {list(chosen.shape)}"
+            f"states must be [tokens, {experts.up.shape[1]}] and topk_ids [tokens, top_k], "
+            f"not {list(states.shape)} and {list(topk_ids.shape)}"
         )
 
 
+@Launcher
+def fused_moe(
+    states: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    experts: Experts,
+    num_experts: int,
+    activation: Activate,
+    for_each_wave: ForEachWave | None = None,
+) -> torch.Tensor:
+    """`states` and the result are `[tokens, hidden]`, and the routing is `[tokens, top_k]`.
+
+    `for_each_wave(compute)` must call `compute(wave)` until each routed expert has been in a wave.
+    Without it, expert `e` is in slot `e`. Nothing is read back from the device.
+    """
+    _check_shapes(states, topk_ids, experts)
+    states, topk_ids = states.contiguous(), topk_ids.contiguous()
+    (tokens, top_k), (gate, up, down), tiles = topk_ids.shape, experts, None
+    if tokens * top_k > FEW_PAIRS:
+        size = choose_tiling(tokens, top_k, num_experts, states.dtype, up).BLOCK_M
+        tiles = sort_into_tiles(topk_ids.view(-1), num_experts, size)
+    hidden = down.shape[0]
+    rows = states.new_empty(tokens * top_k, hidden)
+
+    def compute(wave: Wave | None) -> None:
+        if not len(rows):
+            return
+        slot_of = None if wave is None else _upload_wave(wave, num_experts, rows.device)
+        project = partial(_launch_project, topk_ids, num_experts, tiles, slot_of)
+        if isinstance(activation, Activation):
+            inner = project(states, up, gate, activation)
+        else:
+            inner = activation(gate and project(states, gate), project(states, up)).contiguous()
+        project(inner, down, out=rows)
+
+    if for_each_wave is None:
+        compute(None)
+    else:
+        for_each_wave(compute)
+    out = rows.new_empty(tokens, hidden)
+    weights = topk_weights.expand(tokens, top_k).contiguous()  # This refuses a wrong shape.
+    launch(
+        _weighted_sum, (tokens, ceil_div(hidden, _SUM_BLOCK)), out, rows, topk_ids, weights,
+        HIDDEN=hidden, TOP_K=top_k, NUM_EXPERTS=num_experts, BLOCK=_SUM_BLOCK, num_warps=2,
+    )  # fmt: skip
+    return out
+
+
+def _upload_wave(wave: Wave, num_experts: int, device: torch.device) -> torch.Tensor:
+    slots = [wave.get(expert, -1) for expert in range(num_experts)]
+    table = torch.tensor(slots, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    return table.to(device, non_blocking=True)
+
+
+def _launch_project(
+    topk_ids: torch.Tensor,
+    num_experts: int,
+    tiles: torch.Tensor | None,
+    slot_of: torch.Tensor | None,
+    inputs: torch.Tensor,
+    matrices: Matrices,
+    gate: Matrices | None = None,
+    activation: Activation | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`inputs` has a row for each token or for each pair, and the result one for each pair."""
+    (tokens, top_k), pairs, (n, k) = topk_ids.shape, topk_ids.numel(), matrices.shape
+    as_words = matrices.has_whole_words and (gate is None or gate.has_whole_words)
+    up, gates = matrices.pointers(as_words), gate and gate.pointers(as_words)
+    strides = strides_of(up)
+    if gates and strides_of(gates) != strides:
+        raise ValueError("gate and up must have the same fields and strides")
+    if interleaved := gate is not None and _are_interleaved(gate, matrices):
+        (slot_stride, _, column_stride), *others = strides
+        strides = (slot_stride, 1, column_stride), *others
+    out = inputs.new_empty(pairs, n) if out is None else out
+    tiling = choose_tiling(tokens, top_k, num_experts, out.dtype, matrices)
+    launch(
+        _project, ((pairs if tiles is None else len(tiles)) * ceil_div(n, tiling.BLOCK_N),),
+        out, inputs, topk_ids, tiles, slot_of, gates, up, pairs,
+        N=n, K=k, NUM_EXPERTS=num_experts, PAIRS_PER_INPUT=pairs // len(inputs),
+        STRIDES=strides, SCHEME=matrices.scheme, SCALE_BLOCK=matrices.block,
+        GATED=gate is not None, INTERLEAVED=interleaved, FEW=FEW_PAIRS,
+        ACTIVATION=activation and activation.constants(), **tiling._asdict(),
+    )  # fmt: skip
+    return out
+
+
+@fused_moe.twin
+def fused_moe_torch(
+    states: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    experts: Experts,
+    num_experts: int,
+    activation: Activate,
+    for_each_wave: ForEachWave | None = None,
+) -> torch.Tensor:
+    """It reads the routing back. Each expert has its own matmuls, whose shapes no wave changes."""
+    _check_shapes(states, topk_ids, experts)
+    pairs_of = defaultdict(list)
+    for pair, expert in enumerate(topk_ids.flatten().tolist()):
+        if 0 <= expert < num_experts:
+            pairs_of[expert].append(pair)
+    by_expert = [pair for pairs in pairs_of.values() for pair in pairs]
+    order = torch.tensor(by_expert, dtype=torch.int64, device=states.device)
+    inputs = states[order // topk_ids.shape[1]].split([*map(len, pairs_of.values())])
+    linear, outputs = linear_repacked if experts.repacked else _linear_torch, {}
+
+    def compute(wave: Wave | None) -> None:
+        for expert, x in zip(pairs_of, inputs, strict=True):
+            if (slot := expert if wave is None else wave.get(expert)) is not None:
+                gate, up, down = experts.at(slot)
+                outputs[expert] = linear(activation(gate and linear(x, gate), linear(x, up)), down)
+
+    if for_each_wave is None:
+        compute(None)
+    else:
+        for_each_wave(compute)
+    rows, weights = states.new_zeros(*topk_ids.shape, experts.down.shape[0]), topk_weights
+    if pairs_of:
+        rows.flatten(0, 1).index_copy_(0, order, torch.cat([outputs[each] for each in pairs_of]))
+    if len(order) < weights.numel():  # A padding row's weights may be NaN.
+        kept = weights.new_zeros(weights.numel())
+        weights = kept.index_copy_(0, order, weights.flatten()[order]).view_as(weights)
+    return (rows * weights[..., None]).sum(dim=1).to(rows.dtype)
+
+
+def _linear_torch(inputs: torch.Tensor, matrix: Matrices) -> torch.Tensor:
+    weight, dtype = expand(matrix), inputs.dtype
+    if weight.dtype == dtype and matrix.bias is None:
+        return functional.linear(inputs, weight)
+    if matrix.scale is not None:  # It was expanded to float32, and rounding would only cost time.
+        dtype = torch.promote_types(dtype, weight.dtype)
+    bias = None if matrix.bias is None else matrix.bias.to(dtype)
+    return functional.linear(inputs.to(dtype), weight.to(dtype), bias).to(inputs.dtype)
+
+
+# Retired names
 class LayerPass:
     """One layer's work on one batch: `run` each wave, then `sum`. Nothing is read back."""
 

@@ -1,6 +1,6 @@
 """INT4 matrices on torch's packed CPU kernel, which never expands them.
 
-It wants the same bytes in another order, so a matrix is rearranged where it lies, once:
+That kernel takes the same bytes in another order, so a matrix is rearranged once, in place:
 
     weight[strip, k, j] = code[strip * width + j, k] | code[strip * width + j + width / 2, k] << 4
 
@@ -30,9 +30,8 @@ def repack(matrix: Matrices) -> None:
     """After this, only `linear_repacked` understands the matrix."""
     assert matrix.scale is not None
     _rearrange(matrix.weight, _strip_width())
-    matrix.scale.view(-1).copy_(
-        matrix.scale.T.clone(memory_format=torch.contiguous_format).view(-1)
-    )
+    transposed = matrix.scale.T.clone(memory_format=torch.contiguous_format)
+    matrix.scale.view(-1).copy_(transposed.view(-1))
 
 
 def linear_repacked(inputs: torch.Tensor, matrix: Matrices) -> torch.Tensor:
@@ -55,9 +54,9 @@ def _rearrange(weight: torch.Tensor, width: int) -> None:
 
 @functools.cache
 def _strip_width() -> int:
-    """It depends on the instruction set, so see which gives torch's own bytes. 0 if none does."""
-    dice = torch.Generator().manual_seed(0)
-    codes = torch.randint(16, (128, 64), generator=dice, dtype=torch.int32, device="cpu")
+    """The width that gives torch's own packing, which depends on the instruction set; or 0."""
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(16, (128, 64), generator=generator, dtype=torch.int32, device="cpu")
     theirs = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
     for width in (32, 64):
         ours = (codes[:, ::2] | codes[:, 1::2] << 4).byte()

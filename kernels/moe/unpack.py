@@ -1,4 +1,4 @@
-"""Quantised weights, expanded a tile at a time in registers, or whole by the torch twin.
+"""Dequantise weights: a tile at a time in registers, or a whole matrix in torch.
 
     weight[n, k] = code[n, k] * (scale[n // block[0], k // block[1]] * global_scale)
 
@@ -42,7 +42,7 @@ class Matrices(NamedTuple):
         return rows, 2 * columns if self.scheme in FOUR_BIT else columns
 
     def at(self, index: int) -> "Matrices":
-        """One expert's."""
+        """Views of one expert's matrix."""
         parts: Any = (part[index] if isinstance(part, torch.Tensor) else part for part in self)
         return Matrices(*parts)
 
@@ -125,7 +125,7 @@ def _nibbles_torch(packed: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
 
 
 def _e4m3_over_256_torch(codes: torch.Tensor) -> torch.Tensor:
-    bits = codes.view(torch.int8).to(torch.int16).mul_(128)  # the sign is in bits 15 and 14
+    bits = codes.view(torch.int8).to(torch.int16).mul_(128)  # The sign is in bits 15 and 14.
     return bits.bitwise_and_(~0x4000).view(torch.float16).float()
 
 
@@ -315,5 +315,5 @@ def _scales(stored, SCHEME: tl.constexpr):
 
 @triton.jit
 def e4m3_over_256(codes):
-    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7  # the sign is in bits 15 and 14
+    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7  # The sign is in bits 15 and 14.
     return (bits & ~0x4000).to(tl.float16, bitcast=True)

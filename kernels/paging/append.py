@@ -1,24 +1,24 @@
-"""Write new tokens' K and V into the pool, in one launch.
+"""Write new tokens' K and V into the pool in one launch, as vLLM's `reshape_and_cache` does.
 
-`places` is the slot mapping: each token's `page * page_size + offset`. Pools are indexed
+`slot_mapping` holds each token's `page * page_size + offset`. Pools are indexed
 `[page, offset, head, dim]` with any strides, so an HND pool is passed as `pages.transpose(1, 2)`.
-V's head size may differ from K's. A latent layer has no V of its own, and passes None.
+V's head size may differ from K's. An MLA layer has no V of its own, and passes None.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from slotwise.kernels.launch import IS_COMPILED, Launcher, ceil_div, launch
+from slotwise.kernels.launch import IS_COMPILED, Launcher, ceil_div, launch, power_of_two
 
 FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
-_SATURATES_ABOVE = tl.constexpr(464.0)  # up to here, 448 is only the nearest value
+_SATURATES_ABOVE = tl.constexpr(464.0)  # Up to here, a value rounds to 448 anyway.
 
 
 def tile(head_dim: int) -> tuple[int, int]:
-    """Head vectors a program, and their padded size: two 16-byte accesses a thread in fp16."""
-    padded = 1 << (head_dim - 1).bit_length()
+    """A program's number of head vectors, and their padded size. A thread moves 32 fp16 bytes."""
+    padded = power_of_two(head_dim)
     return max(1, 2048 // padded), padded
 
 
@@ -51,7 +51,7 @@ def _e4m3_bits(values):
 def _stored_form(numbers, inverse_scale, stored, saturated, QUANTISE: tl.constexpr):
     if QUANTISE:
         scaled = numbers.to(tl.float32) * inverse_scale
-        if saturated is not None:  # noqa: SIM102 - this one is decided when it is compiled
+        if saturated is not None:  # noqa: SIM102 - This condition is resolved at compile time.
             if tl.max(((tl.abs(scaled) > _SATURATES_ABOVE) & stored).to(tl.int32)) > 0:
                 tl.atomic_or(saturated, 1, sem="relaxed")
         numbers = _e4m3_bits(scaled)
@@ -62,7 +62,7 @@ def _stored_form(numbers, inverse_scale, stored, saturated, QUANTISE: tl.constex
     do_not_specialize=["num_tokens", "num_pages"], do_not_specialize_on_alignment=["saturated"]
 )
 def _append(
-    k, v, places, k_pages, v_pages, saturated,
+    k, v, slot_mapping, k_pages, v_pages, saturated,
     num_tokens, num_pages, k_inverse_scale, v_inverse_scale,
     k_token_stride, k_head_stride, k_dim_stride, k_page_stride, k_offset_stride, k_pool_head_stride,
     v_token_stride, v_head_stride, v_dim_stride, v_page_stride, v_offset_stride, v_pool_head_stride,
@@ -72,16 +72,16 @@ def _append(
     vector = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)[:, None]
     token, head = vector // HEADS, vector % HEADS
     dim = tl.arange(0, BLOCK_DIM)[None, :].to(tl.int64)
-    # K and V are fetched without waiting to learn their places.
+    # K and V are fetched without waiting for the slot mapping.
     given = token < num_tokens
     k += token * k_token_stride + head * k_head_stride + dim * k_dim_stride
     keys = tl.load(k, given & (dim < K_DIM))
     if v is not None:
         v += token * v_token_stride + head * v_head_stride + dim * v_dim_stride
         values = tl.load(v, given & (dim < V_DIM))
-    place = tl.load(places + token, given, other=-1).to(tl.int64)
-    page, offset = place // PAGE_SIZE, place % PAGE_SIZE
-    in_pool = (place >= 0) & (page < num_pages)
+    kv_slot = tl.load(slot_mapping + token, given, other=-1).to(tl.int64)
+    page, offset = kv_slot // PAGE_SIZE, kv_slot % PAGE_SIZE
+    in_pool = (kv_slot >= 0) & (page < num_pages)
 
     stored = in_pool & (dim < K_DIM)
     k_pages += page * k_page_stride + offset * k_offset_stride + head * k_pool_head_stride + dim
@@ -102,14 +102,14 @@ def as_bytes(pages: torch.Tensor) -> torch.Tensor:
 def append(
     k: torch.Tensor,
     v: torch.Tensor | None,
-    places: torch.Tensor,
+    slot_mapping: torch.Tensor,
     k_pages: torch.Tensor,
     v_pages: torch.Tensor | None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
     saturated: torch.Tensor | None = None,
 ) -> None:
-    """Store `k` and `v`, `[tokens, heads, dim]`, at `places`; one outside the pool is skipped.
+    """Store `k` and `v`, `[tokens, heads, dim]`, and skip a token that maps outside the pool.
 
     An fp8 pool stores `k / k_scale` and `v / v_scale`, and sets `saturated` if one is too large.
     """
@@ -124,7 +124,7 @@ def append(
     vectors, block_dim = tile(max(k_dim, v_dim))
     launch(
         _append, (ceil_div(k.shape[0] * heads, vectors),),
-        k, v, places, as_bytes(k_pages), v_pages, saturated,
+        k, v, slot_mapping, as_bytes(k_pages), v_pages, saturated,
         k.shape[0], num_pages, 1 / k_scale, 1 / v_scale,
         *k.stride(), *k_pages.stride()[:3], *v_strides,
         PAGE_SIZE=page_size, HEADS=heads, K_DIM=k_dim, V_DIM=v_dim,
@@ -133,7 +133,7 @@ def append(
 
 
 def _in_even_pieces(latents: torch.Tensor) -> torch.Tensor:
-    """One head of 576 as nine of 64: padded to 1,024, it would leave many threads idle."""
+    """View one head of 576 as nine of 64. Padded to 1,024, it would leave many threads idle."""
     *outer, _, size = latents.shape
     piece = size & -size  # the largest power of two that divides it
     return latents.view(*outer, size // piece, piece)
@@ -143,7 +143,7 @@ def _in_even_pieces(latents: torch.Tensor) -> torch.Tensor:
 def append_torch(
     k: torch.Tensor,
     v: torch.Tensor | None,
-    places: torch.Tensor,
+    slot_mapping: torch.Tensor,
     k_pages: torch.Tensor,
     v_pages: torch.Tensor | None,
     k_scale: float = 1.0,
@@ -152,9 +152,9 @@ def append_torch(
 ) -> None:
     num_pages, page_size, heads, _ = k_pages.shape
     size = num_pages * page_size
-    if not torch.equal(places.clamp(0, size - 1), places):
-        stored = (places >= 0) & (places < size)
-        k, v, places = k[stored], None if v is None else v[stored], places[stored]
+    if not torch.equal(slot_mapping.clamp(0, size - 1), slot_mapping):
+        stored = (slot_mapping >= 0) & (slot_mapping < size)
+        k, v, slot_mapping = k[stored], None if v is None else v[stored], slot_mapping[stored]
     for new, pages, scale in (k, k_pages, k_scale), (v, v_pages, v_scale):
         if new is None or pages is None:
             continue
@@ -163,7 +163,12 @@ def append_torch(
             if saturated is not None:
                 saturated |= (new.abs() > _SATURATES_ABOVE.value).any()
             new, pages = as_bytes(new.clamp(-_FP8_MAX, _FP8_MAX).to(FP8)), as_bytes(pages)
-        if pages.is_contiguous():  # the CPU's hot path, where each small op counts
-            pages.view(size, heads, -1).index_copy_(0, places.long(), new)
+        if pages.is_contiguous():  # This is the CPU's hot path, where each small op counts.
+            pages.view(size, heads, -1).index_copy_(0, slot_mapping.long(), new)
         else:
-            pages[places // page_size, places % page_size] = new
+            pages[slot_mapping // page_size, slot_mapping % page_size] = new
+
+
+def gather(pool: torch.Tensor, pages: torch.Tensor, length: int) -> torch.Tensor:
+    """Read back the first `length` tokens of `pages`, as `[length, heads, dim]`."""
+    return as_bytes(pool)[pages].flatten(0, 1)[:length].view(pool.dtype)

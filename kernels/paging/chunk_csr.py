@@ -1,8 +1,8 @@
 """CSR arrays with a row for each query, which lists only the pages of that query's chunk.
 
-Plain causal attention over these rows is chunked attention over the first. A chunk is a whole
-number of pages, and each given row begins at a chunk's edge. With a chunk that no row can fill,
-each query lists all the pages that it sees.
+Plain causal attention over these rows equals chunked local attention over the original rows. A
+chunk is a whole number of pages, and each original row begins at a chunk's edge. If the chunk is
+longer than any row, each query lists all the pages that it sees.
 """
 
 import torch

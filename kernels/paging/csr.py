@@ -1,4 +1,9 @@
-"""FlashInfer's three CSR arrays, and the slot mapping, from a dense page table in one launch."""
+"""FlashInfer's CSR arrays, and the slot mapping, from a dense block table in one launch.
+
+indptr[i + 1] - indptr[i]          = ceil(length[i] / page_size)
+indices[indptr[i] : indptr[i + 1]] = request i's pages
+last_page_len[i]                   = (length[i] - 1) % page_size + 1
+"""
 
 from typing import NamedTuple
 
@@ -40,7 +45,7 @@ class DenseRows(NamedTuple):
 
 @triton.jit
 def last_page_length(length, PAGE_SIZE: tl.constexpr):
-    """In 1..PAGE_SIZE, such that length = (pages - 1) * PAGE_SIZE + this, for an empty row too."""
+    """length = (pages - 1) * PAGE_SIZE + this, with this in 1..PAGE_SIZE, even for length 0."""
     return (length + PAGE_SIZE - 1) % PAGE_SIZE + 1
 
 
@@ -91,7 +96,7 @@ def _entries(pointers, wanted, index_mapping, mapping_size, mapping_stride):
     ],
 )  # fmt: skip
 def _write_csr(
-    indptr, indices, last_page_len, places, qo_indptr_copy,
+    indptr, indices, last_page_len, slot_mapping, qo_indptr_copy,
     page_table, table_rows, row_stride, page_stride,
     lengths, length_stride, row_ids, row_id_stride,
     capacity, length_offset, new_tokens, qo_indptr, qo_stride,
@@ -143,37 +148,39 @@ def _write_csr(
             start = tl.where((edge > row) & (falls > 0), _INT32_MAX, start)
             start = tl.minimum(tl.maximum(start, -1), _INT32_MAX).to(tl.int32)
             tl.store(qo_indptr_copy + edge, start, (edge > row) | (edge == 0))
-        if places is not None:
+        if slot_mapping is not None:
             token = tl.arange(0, TOKENS).to(tl.int64)
             position = length - new_tokens + token
             stored = (token < new_tokens) & (position >= 0)
             ends = row_pages + position // PAGE_SIZE * DIVISOR * page_stride
             entry = _entries(ends, stored, index_mapping, mapping_size, mapping_stride).to(tl.int64)
-            place = tl.where(entry >= 0, entry // DIVISOR * PAGE_SIZE + position % PAGE_SIZE, -1)
-            tl.store(places + row.to(tl.int64) * new_tokens + token, place, token < new_tokens)
+            kv_slot = tl.where(entry >= 0, entry // DIVISOR * PAGE_SIZE + position % PAGE_SIZE, -1)
+            target = slot_mapping + row.to(tl.int64) * new_tokens + token
+            tl.store(target, kv_slot, token < new_tokens)
 
 
 @Launcher
 def write_csr(
     rows: DenseRows,
     csr: Csr,
-    places: torch.Tensor | None = None,
+    slot_mapping: torch.Tensor | None = None,
     qo_indptr: torch.Tensor | None = None,
 ) -> None:
-    """Fill `csr`, and `places` for equally many new tokens a row. An empty row's are -1.
+    """Fill `csr`, and `slot_mapping` if rows have equally many new tokens. Empty rows map to -1.
 
-    If the rows have a `qo_indptr`, this one gets its values in int32. From a value that falls on,
-    it gets the largest, so that it is in order and those rows fit in no Q.
+    `qo_indptr` gets a copy of `rows.qo_indptr` in int32. From the first value that decreases, the
+    copy holds INT32_MAX, so that it is sorted and those rows fit in no Q.
     """
     count, row_ids, starts = rows.lengths.shape[0], rows.row_ids, rows.qo_indptr
     mapping = rows.index_mapping
+    new_tokens = 0 if slot_mapping is None else slot_mapping.shape[0] // count
     lanes = lanes_per_row(count, ceil_div(rows.capacity, rows.page_size), _PAGE_BLOCK)
     launch(
         _write_csr, (count, lanes),
-        *csr, places, qo_indptr,
+        *csr, slot_mapping, qo_indptr,
         rows.page_table, rows.page_table.shape[0], *rows.page_table.stride(),
         rows.lengths, rows.lengths.stride(0), row_ids, 0 if row_ids is None else row_ids.stride(0),
-        rows.capacity, rows.length_offset, 0 if places is None else places.shape[0] // count,
+        rows.capacity, rows.length_offset, new_tokens,
         starts, 0 if starts is None else starts.stride(0),
         mapping, *((0, 0) if mapping is None else (mapping.shape[0], mapping.stride(0))),
         PAGE_SIZE=rows.page_size, DIVISOR=rows.divisor,
@@ -185,10 +192,10 @@ def write_csr(
 def write_csr_torch(
     rows: DenseRows,
     csr: Csr,
-    places: torch.Tensor | None = None,
+    slot_mapping: torch.Tensor | None = None,
     qo_indptr: torch.Tensor | None = None,
 ) -> None:
-    """The twin of `write_csr`. No shape depends on a length, so a graph can hold it too."""
+    """No shape depends on a length, so a graph can hold the twin too."""
     indptr, indices, last_page_len = csr
     count, page_size = len(rows.lengths), rows.page_size
     table = rows.page_table[:, :: rows.divisor]
@@ -202,7 +209,7 @@ def write_csr_torch(
         inside = entries.clamp(0, len(mapping) - 1)
         return torch.where(inside == entries, mapping[inside], -1)
 
-    new_tokens = 0 if places is None else len(places) // count
+    new_tokens = 0 if slot_mapping is None else len(slot_mapping) // count
     row_ids = count_to(count) if rows.row_ids is None else rows.row_ids
     lengths = rows.lengths.long().clamp(max=rows.capacity) + rows.length_offset
     lengths = lengths.clamp(max=rows.capacity)
@@ -222,11 +229,11 @@ def write_csr_torch(
     if qo_indptr is not None and rows.qo_indptr is not None:
         qo_indptr.copy_(rows.qo_indptr.clamp(-1, _INT32_MAX.value))
         qo_indptr[1:].masked_fill_((rows.qo_indptr.diff() < 0).cumsum(0) > 0, _INT32_MAX.value)
-    if places is not None:
+    if slot_mapping is not None:
         positions = lengths[:, None] - new_tokens + count_to(new_tokens)
         entries = mapped(table[row_ids[:, None], positions.clamp(min=0) // page_size]).long()
         found = entries // rows.divisor * page_size + positions % page_size
-        places.copy_(torch.where((positions >= 0) & (entries >= 0), found, -1).flatten())
+        slot_mapping.copy_(torch.where((positions >= 0) & (entries >= 0), found, -1).flatten())
 
 
 def empty_csr(rows: int, pages: int, device: torch.device) -> Csr:

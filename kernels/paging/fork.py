@@ -1,7 +1,7 @@
-"""Share pages between slots, and give a slot its own copy of a shared last page.
+"""Copy-on-write: share pages between slots, and give a slot its own copy of a shared last page.
 
-The copy is made into the next free page before the slot moves there, so that an interrupt between
-the two launches leaves the slot whole.
+The page is copied into the next free page before the slot moves there, so an interrupt between the
+two launches leaves the slot valid.
 """
 
 import torch
@@ -53,7 +53,7 @@ def _copy_if_shared(
 
 @Launcher
 def copy_if_shared(table: SlotTable, slot: int, index: int, planes: torch.Tensor) -> None:
-    """If the slot's page `index` has other holders, copy it to the next free page. One must be.
+    """If the slot's page `index` is shared, copy it to the next free page, which must exist.
 
     `planes` holds pools of one shape, as a contiguous `[pools, pages, elements a page]`.
     """
@@ -79,7 +79,7 @@ def _replace_if_shared(entry, ref_counts, free_stack, free_count):
     top = tl.load(free_count) - 1
     shared = holders > 1
     new = tl.load(free_stack + top, shared, other=old)
-    tl.debug_barrier()  # every thread has read what is overwritten below
+    tl.debug_barrier()  # Every thread has read what is overwritten below.
     if shared:
         tl.store(entry, new)
         tl.store(ref_counts + old, holders - 1)

@@ -1,4 +1,4 @@
-"""Where in the pool each row's newest tokens belong, from CSR arrays that already count them."""
+"""The slot mapping of each request's newest tokens, from CSR arrays that already count them."""
 
 import torch
 import triton
@@ -11,7 +11,7 @@ _BLOCK = 256
 
 @triton.jit(do_not_specialize=["num_rows", "num_tokens"])
 def _locate(
-    qo_indptr, indptr, indices, last_page_len, places,
+    qo_indptr, indptr, indices, last_page_len, slot_mapping,
     num_rows, num_tokens,
     PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -31,8 +31,8 @@ def _locate(
     position = length - (end_token - token)
     stored = (token >= tl.load(qo_indptr)) & (token < end_token) & (position >= 0)
     page = tl.load(indices + first_index + position // PAGE_SIZE, stored, other=-1)
-    place = tl.where(page >= 0, page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE, -1)
-    tl.store(places + token, place, token < num_tokens)
+    kv_slot = tl.where(page >= 0, page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE, -1)
+    tl.store(slot_mapping + token, kv_slot, token < num_tokens)
 
 
 @Launcher
@@ -45,14 +45,14 @@ def locate(
     num_tokens: int,
 ) -> torch.Tensor:
     """Each token's `page * page_size + offset`; -1 if it is in no row, or an empty one."""
-    places = indices.new_empty(num_tokens, dtype=torch.int64)
+    slot_mapping = indices.new_empty(num_tokens, dtype=torch.int64)
     launch(
         _locate, (ceil_div(num_tokens, _BLOCK),),
-        qo_indptr, indptr, indices, last_page_len, places,
+        qo_indptr, indptr, indices, last_page_len, slot_mapping,
         last_page_len.shape[0], num_tokens,
         PAGE_SIZE=page_size, BLOCK=_BLOCK,
     )  # fmt: skip
-    return places
+    return slot_mapping
 
 
 @locate.twin

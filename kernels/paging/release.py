@@ -1,7 +1,7 @@
-"""Give pages back: those out of reach, and those of a truncated, rolled back or retired slot.
+"""Free the pages that leave a window, and those of a truncated, rolled back or retired slot.
 
-Rows may share pages, so the counts change by atomics. Which pages end up free is fixed; only
-their order on the stack depends on scheduling. No program reads the stack.
+Slots may share pages, so reference counts change by atomics. Which pages end up free is fixed, and
+only their order on the free stack depends on scheduling. No program reads the stack.
 """
 
 import torch
@@ -13,7 +13,7 @@ from slotwise.kernels.paging.csr import ragged_arange
 from slotwise.kernels.paging.slot_table import MAX_STOP_TOKENS, SlotTable, first_page
 from slotwise.kernels.paging.step import StepArrays
 
-_BLOCK = 256  # at 512, Triton 3.6 spills registers in `_retire`
+_BLOCK = 256  # At 512, Triton 3.6 spills registers in `_retire`.
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _shorten(
     held = tl.cdiv(tl.load(positions + slot), PAGE_SIZE)
     pages = page_table + slot.to(tl.int64) * table_width
     _drop_span(pages, kept, held, ref_counts, free_stack, free_count, BLOCK)
-    tl.debug_barrier()  # every warp has read the old position
+    tl.debug_barrier()  # Every warp has read the old position.
     tl.store(positions + slot, length, leads != 0)
 
 
@@ -59,7 +59,7 @@ def _drop_pages(pages, ref_counts, free_stack, free_count, count, BLOCK: tl.cons
 
 @Launcher
 def drop_pages(table: SlotTable, pages: torch.Tensor) -> None:
-    """Give up one reference for each entry of `pages`."""
+    """Drop one reference for each entry of `pages`."""
     pool = table.ref_counts, table.free_stack, table.free_count
     launch(_drop_pages, (1,), pages, *pool, len(pages), BLOCK=_BLOCK)
 
@@ -80,17 +80,17 @@ def _expire(
 ):  # fmt: skip
     slot = tl.load(slots + tl.program_id(0))
     if slot >= 0:
-        old = tl.load(first_pages + slot)  # of an emptied slot, this may be the greater
+        old = tl.load(first_pages + slot)  # In an emptied slot, this may exceed `new`.
         new = first_page(tl.load(positions + slot), behind, alignment, PAGE_SIZE)
         pages = page_table + slot.to(tl.int64) * table_width
         _drop_span(pages, old, new, ref_counts, free_stack, free_count, BLOCK)
-        tl.debug_barrier()  # every warp has read the old one
+        tl.debug_barrier()  # Every warp has read the old first page.
         tl.store(first_pages + slot, new)
 
 
 @Launcher
 def expire(table: SlotTable, slots: torch.Tensor) -> None:
-    """Give up the pages that the slots' next tokens cannot see. A slot of -1 is skipped.
+    """Drop the pages that the slots' next tokens cannot see. A slot of -1 is skipped.
 
     It runs before a step and not after one, so a rollback finds all that it needs.
     """
@@ -109,7 +109,7 @@ def expire_torch(table: SlotTable, slots: torch.Tensor) -> None:
 
 
 def out_of_reach(table: SlotTable, slots: torch.Tensor) -> torch.Tensor:
-    """The pages that `expire` would give up. This waits for the device."""
+    """The pages that `expire` would drop. This syncs with the device."""
     old = table.first_pages[slots]
     new = table.reach.first_page(table.positions[slots], table.page_size)
     row, nth = ragged_arange((new - old).clamp(min=0))
@@ -131,7 +131,7 @@ def _truncate(
 
 @Launcher
 def truncate(table: SlotTable, slots: torch.Tensor, length: int) -> None:
-    """Keep each slot's first `length` tokens, which it has. Zero releases all its pages."""
+    """Shorten each slot to `length` tokens, which it must have. Zero frees all its pages."""
     arguments = *_shorten_arguments(table), slots, length
     launch(_truncate, (slots.shape[0],), *arguments, PAGE_SIZE=table.page_size, BLOCK=_BLOCK)
 

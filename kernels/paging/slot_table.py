@@ -1,6 +1,5 @@
-"""The tensors that the page kernels work on."""
+"""The KV cache's state on the device: each request's block table, and the free pages."""
 
-import ctypes
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -19,8 +18,8 @@ class Reach(NamedTuple):
     (4, 4)
     """
 
-    behind: int  # pages before the position's own
-    alignment: int = 1  # the first page is a multiple of this
+    behind: int  # pages before the position's own, as in a sliding window
+    alignment: int = 1  # The first page is a multiple of this, as in chunked attention.
 
     @property
     def most_behind(self) -> int:
@@ -41,25 +40,24 @@ def first_page(position, behind, alignment, PAGE_SIZE: tl.constexpr):
 
 
 class SlotTable(NamedTuple):
-    """Which request holds which pages of one layer group. On one device, and int32 but for the ids.
+    """Which request holds which pages of one layer group. The tensors are int32, on one device.
 
     Slot s holds the pages `page_table[s, first_pages[s] : ceil(positions[s] / page_size)]`; the
     rest of its row means nothing. The free pages are `free_stack[:free_count]`, taken from the end.
 
     The tables of one cache share the tensors before `first_pages`. A change is launched on each,
-    and last on the one that `leads`, whose launch alone moves the positions.
+    and last on the one that `leads`, because only that launch moves the shared `positions`.
     """
 
-    request_ids: torch.Tensor  # [slots] the bits of a u64
     positions: torch.Tensor  # [slots] tokens committed
     finished: torch.Tensor  # [slots] 1 once the device has retired the slot
     stalled: torch.Tensor  # [slots] 1 if the slot's latest step found no room
     stop_lengths: torch.Tensor  # [slots] position at which the slot retires
     stop_tokens: torch.Tensor  # [slots, MAX_STOP_TOKENS] padded with -1
     keeps_pages: torch.Tensor  # [slots] 1 if retiring leaves the slot its pages
-    first_pages: torch.Tensor  # [slots] those before it have left the reach
-    page_table: torch.Tensor  # [slots, pages a slot]
-    ref_counts: torch.Tensor  # [pages] holders of each page
+    first_pages: torch.Tensor  # [slots] the pages before this one have left the window
+    page_table: torch.Tensor  # [slots, max pages] the block table
+    ref_counts: torch.Tensor  # [pages]
     free_stack: torch.Tensor  # [pages]
     free_count: torch.Tensor  # [1]
     page_size: int
@@ -82,7 +80,6 @@ class SlotTable(NamedTuple):
 
         width = ceil_div(max_seq_len, page_size)
         return cls(
-            request_ids=torch.zeros(slots, dtype=torch.int64, device=device),
             positions=filled(0, slots),
             finished=filled(0, slots),
             stalled=filled(0, slots),
@@ -125,9 +122,8 @@ class SlotTable(NamedTuple):
         """The most tokens in a row's listed pages, in a step that gives it `new_tokens`."""
         return (self.reach.most_behind + 1) * self.page_size - 1 + new_tokens
 
-    def reset(self, slot: int, request_id: int) -> None:
-        """Hand an empty slot to a request. `fill_` is a launch, so the host does not wait."""
-        self.request_ids[slot].fill_(ctypes.c_int64(request_id).value)
+    def reset(self, slot: int) -> None:
+        """Prepare an empty slot for a request. `fill_` is a launch, so the host does not sync."""
         self.finished[slot].fill_(0)
         self.stalled[slot].fill_(0)
         self.stop_lengths[slot].fill_(self.max_seq_len)

@@ -1,7 +1,17 @@
-"""One step's bookkeeping in two launches: take pages, advance slots, write FlashInfer's arrays.
+"""One step's bookkeeping on the device: allocate pages, advance slots, write FlashInfer's arrays.
 
-The first launch is one program, which decides by prefix sums what each row gets. The second
-carries that out in parallel, and reads only what the first wrote or what it leaves alone itself.
+A slot holds one request: its length, `table.positions[slot]`, and its block table,
+`table.page_table[slot]`. Each row of a batch names a slot and brings some new tokens. `advance`,
+which `PageAllocator` calls, makes two launches:
+
+1. `_reserve` is one program. Prefix sums decide which rows find room, which entries of the free
+   stack each row gets, and where its pages begin in the CSR arrays.
+2. `_assign` runs for all rows in parallel. It enters the new pages in the block table, copies each
+   row's pages into `indices`, and writes `slot_mapping = page * page_size + position % page_size`.
+   It reads only what `_reserve` wrote or what it does not change itself.
+
+The results, `StepArrays`, go next to `Step` in kvcache/step.py. That stores K and V at
+`slot_mapping`, and gives the CSR arrays to attention.
 """
 
 from typing import NamedTuple, Self
@@ -21,18 +31,18 @@ _PAGE_BLOCK = 512
 class StepArrays(NamedTuple):
     """A step's inputs and outputs.
 
-    A row is one slot, and lists only the pages in the table's reach. It is idle if it is padding,
-    has finished or finds no room. Then it lists no pages, and its places are -1.
+    With a sliding window, a row lists only the pages that its new tokens can see. A row is idle if
+    it is padding, has finished or finds no room. Then it lists no pages, and its tokens map to -1.
     """
 
     slots: torch.Tensor  # in: [rows] distinct, or -1 for padding
     qo_indptr: torch.Tensor  # in: [rows + 1] where each row's new tokens start
-    indptr: torch.Tensor  # [rows + 1]
-    indices: torch.Tensor  # [at least indptr[-1]]
-    last_page_len: torch.Tensor  # [rows]
+    indptr: torch.Tensor  # [rows + 1] FlashInfer's paged_kv_indptr
+    indices: torch.Tensor  # [at least indptr[-1]] paged_kv_indices
+    last_page_len: torch.Tensor  # [rows] paged_kv_last_page_len
     positions: torch.Tensor  # [tokens] each new token's position in its sequence
-    places: torch.Tensor  # [tokens] int64, the slot mapping: page * page_size + offset
-    active: torch.Tensor  # [rows] bool
+    slot_mapping: torch.Tensor  # [tokens] int64: page * page_size + offset
+    active: torch.Tensor  # [rows] bool, False if idle
     starts: torch.Tensor  # [rows] the slot's position before the step, or -1 if idle
     stack_tops: torch.Tensor  # [rows] the row's new pages lie just below this in the free stack
 
@@ -47,10 +57,25 @@ class StepArrays(NamedTuple):
             indices=slots.new_empty(pages),
             last_page_len=slots.new_empty(rows),
             positions=slots.new_empty(tokens),
-            places=slots.new_empty(tokens, dtype=torch.int64),
+            slot_mapping=slots.new_empty(tokens, dtype=torch.int64),
             active=slots.new_empty(rows, dtype=torch.bool),
             starts=slots.new_empty(rows),
             stack_tops=slots.new_empty(rows),
+        )
+
+    def first_rows(self, rows: int) -> Self:
+        """Views for a smaller batch. Every row must have the same number of new tokens."""
+        tokens = rows * len(self.positions) // len(self.slots)
+        return self._replace(
+            slots=self.slots[:rows],
+            qo_indptr=self.qo_indptr[: rows + 1],
+            indptr=self.indptr[: rows + 1],
+            last_page_len=self.last_page_len[:rows],
+            positions=self.positions[:tokens],
+            slot_mapping=self.slot_mapping[:tokens],
+            active=self.active[:rows],
+            starts=self.starts[:rows],
+            stack_tops=self.stack_tops[:rows],
         )
 
     @property
@@ -66,9 +91,9 @@ def _reserve(
     PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     available, free = tl.load(room), tl.load(free_count)
-    asked = tl.zeros((), tl.int32)  # pages wanted by earlier blocks
-    taken = tl.zeros((), tl.int32)
-    listed = tl.zeros((), tl.int32)  # indices written by earlier blocks
+    asked = tl.zeros((), tl.int32)  # pages that earlier blocks of rows need
+    taken = tl.zeros((), tl.int32)  # pages that they get
+    listed = tl.zeros((), tl.int32)  # pages that they list in `indices`
     first_row = tl.zeros((), tl.int32)
     while first_row < num_rows:
         row = first_row + tl.arange(0, BLOCK)
@@ -90,6 +115,7 @@ def _reserve(
         tl.store(starts + row, tl.where(fits, start, -1), in_batch)
         tl.store(stack_tops + row, free - (asked_through - need), in_batch)
 
+        # `behind` and `alignment` describe a window. Without one, the first page is 0.
         start -= first_page(start, behind, alignment, PAGE_SIZE) * PAGE_SIZE
         row_length = tl.where(fits, start + count, 0)
         row_pages = tl.cdiv(row_length, PAGE_SIZE)
@@ -102,13 +128,13 @@ def _reserve(
         first_row += BLOCK
 
     tl.store(indptr, 0)
-    tl.debug_barrier()  # every warp has read the old count
+    tl.debug_barrier()  # Every warp has read the old count.
     tl.store(free_count, free - taken)
 
 
 @triton.jit
 def _page_at(index, mask, held, row_pages, stack_top):
-    """A row's page. New ones are read from the stack: the table's are being written."""
+    """A row's page. A new one is read from the free stack, since the table is being written."""
     is_new = index >= held
     return tl.load(tl.where(is_new, stack_top - 1 - (index - held), row_pages + index), mask)
 
@@ -116,7 +142,7 @@ def _page_at(index, mask, held, row_pages, stack_top):
 @triton.jit(do_not_specialize=["table_width", "behind", "alignment", "leads"])
 def _assign(
     slots, qo_indptr, indptr, starts, stack_tops, free_stack,
-    page_table, ref_counts, slot_positions, indices, positions, places,
+    page_table, ref_counts, slot_positions, indices, positions, slot_mapping,
     table_width, behind, alignment, leads,
     PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -133,6 +159,7 @@ def _assign(
     first_token = tl.load(qo_indptr + row)
     end_token = tl.load(qo_indptr + row + 1)
 
+    # List the row's pages, and enter the new ones in its block table.
     offset = lane * BLOCK
     while offset < num_pages:
         nth = offset + tl.arange(0, BLOCK)
@@ -143,6 +170,7 @@ def _assign(
         tl.store(ref_counts + page, 1, listed & (index >= held))
         offset += stride
 
+    # Give each new token its position and its entry in the slot mapping.
     offset = first_token + lane * BLOCK
     while offset < end_token:
         token = offset + tl.arange(0, BLOCK)
@@ -150,11 +178,12 @@ def _assign(
         position = tl.where(is_active, start + token - first_token, 0)
         stored = token < tl.where(is_active, end_token, 0)
         page = _page_at(position // PAGE_SIZE, stored, held, row_pages, stack_top)
-        place = page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE
+        kv_slot = page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE
         tl.store(positions + token, position, is_new)
-        tl.store(places + token, tl.where(stored, place, -1), is_new)
+        tl.store(slot_mapping + token, tl.where(stored, kv_slot, -1), is_new)
         offset += stride
 
+    # Layer groups share the positions, so only the last group's launch moves them.
     moves_slot = is_active & (lane == 0) & (leads != 0)
     tl.store(slot_positions + slot, start + end_token - first_token, moves_slot)
 
@@ -180,7 +209,7 @@ def advance(table: SlotTable, arrays: StepArrays, room: torch.Tensor, longest: i
         _assign, (rows, lanes_per_row(rows, longest, _PAGE_BLOCK)),
         arrays.slots, arrays.qo_indptr, arrays.indptr, arrays.starts, arrays.stack_tops,
         table.free_stack, table.page_table, table.ref_counts, table.positions,
-        arrays.indices, arrays.positions, arrays.places,
+        arrays.indices, arrays.positions, arrays.slot_mapping,
         table.page_table.shape[1], *table.reach, int(table.leads),
         PAGE_SIZE=table.page_size, BLOCK=_PAGE_BLOCK,
     )  # fmt: skip
@@ -207,30 +236,24 @@ def advance_torch(table: SlotTable, arrays: StepArrays, room: torch.Tensor, long
     table.page_table[slots[row], held[row] + nth] = pages
     table.ref_counts[pages] = 1
     table.free_count.sub_(len(pages))
-    if table.leads:  # last, so that an interrupt leaves no slot longer than its pages
+    if table.leads:  # This is last, so an interrupt leaves no slot longer than its pages.
         table.positions[slots[fits]] = (starts + counts)[fits]
 
-    _list_pages_torch(table, slots, starts, (starts + counts) * fits, arrays.csr)
+    lengths = (starts + counts) * fits
+    listed = ceil_div(lengths, page_size)
+    if table.expires:
+        first = table.reach.first_page(starts, page_size) * (lengths > 0)
+        listed -= first
+    row, index = ragged_arange(listed)
+    if table.expires:
+        index += first[row]
+    arrays.indptr[0] = 0
+    arrays.indptr[1:] = listed.cumsum(0)
+    arrays.indices[: len(index)] = table.page_table[slots[row], index]
+    arrays.last_page_len.copy_(last_page_length_torch(lengths, page_size))
 
     row, nth = ragged_arange(counts)
     positions = (starts[row] + nth) * fits[row]
     pages = table.page_table[slots[row], positions // page_size].long()
     arrays.positions.copy_(positions)
-    arrays.places.copy_(torch.where(fits[row], pages * page_size + positions % page_size, -1))
-
-
-def _list_pages_torch(
-    table: SlotTable, slots: torch.Tensor, starts: torch.Tensor, lengths: torch.Tensor, csr: Csr
-) -> None:
-    indptr, indices, last_page_len = csr
-    pages = ceil_div(lengths, table.page_size)
-    if table.expires:
-        first = table.reach.first_page(starts, table.page_size) * (lengths > 0)
-        pages -= first
-    row, index = ragged_arange(pages)
-    if table.expires:
-        index += first[row]
-    indptr[0] = 0
-    indptr[1:] = pages.cumsum(0)
-    indices[: len(index)] = table.page_table[slots[row], index]
-    last_page_len.copy_(last_page_length_torch(lengths, table.page_size))
+    arrays.slot_mapping.copy_(torch.where(fits[row], pages * page_size + positions % page_size, -1))

@@ -19,10 +19,10 @@ from slotwise.kernels.paging.csr import Csr
 from slotwise.kernels.paging.padding import count_live_requests
 from slotwise.kernels.planning.schedule import MIN_CHUNK_TOKENS
 
-MAX_GROUP = 32  # requests; the search for groups gives each a lane of one warp
+MAX_GROUP = 32  # The search for groups gives each request of a group one lane of a warp.
 MIN_PREFIX_TOKENS = 128
-MIN_SAVED_TOKENS = 1024  # that a group need not read again. A tile costs more than a lone request.
-SORTED = 1024  # requests that are sorted together; a group lies within one such run
+MIN_SAVED_TOKENS = 1024  # A group must save this many reads, since it costs more than a request.
+SORTED = 1024  # This many requests are sorted together, and a group lies within one such run.
 # Shorter chunks would move nearly as much in partial outputs as in K and V.
 _MIN_CHUNK = tl.constexpr(256)
 _CHUNK_ALIGNMENT = tl.constexpr(64)
@@ -65,7 +65,7 @@ class CascadePlan(NamedTuple):
 
 
 def array_sizes(batch_size: int, budget: int) -> list[int]:
-    """Of a `CascadePlan`'s arrays."""
+    """The lengths of a `CascadePlan`'s arrays, in order."""
     items = (batch_size // 2 + budget) * _FIELDS.value
     per_request = batch_size, 3 * batch_size, _FIELDS.value * batch_size
     return [*per_request, items, 1, batch_size, batch_size + 1, batch_size]
@@ -285,8 +285,8 @@ def write_cascade_plan(
 ) -> None:
     """Fill `plan`. Where nothing is grouped, its suffix arrays are equal to those of `csr`.
 
-    A step gains if it spares each of FA2's work items its smallest chunk. Below that, the wait for
-    one more kernel is longer than the wait for the keys.
+    Requests are grouped only if that saves each of FA2's work items a chunk of the smallest size.
+    Below that, one more launch takes longer than reading the keys again.
     """
     batch_size = len(plan.order)
     thresholds = MIN_PREFIX_TOKENS, MIN_SAVED_TOKENS, plan.budget * MIN_CHUNK_TOKENS

@@ -5,9 +5,13 @@ every request's keys into chunks of one size, the smallest that keeps the work i
 GPU runs at once. A work item is one tile on one chunk, and a thread block runs it. A second kernel
 then merges the partial outputs of each token's chunks.
 
+    tiles[request]  = ceil(queries * group_size / cta_tile_q)
+    chunks[request] = ceil(pages / chunk_pages)
+    chunk_pages     = the smallest with sum(tiles * chunks) <= budget, found by bisection
+
 FlashInfer's `plan()` works this out on the host. This kernel writes the same numbers, except in two
-cases where FlashInfer's would give a wrong output: an empty last page is not counted, and nothing
-is split if a window without a causal mask would lose keys.
+cases where FlashInfer's would give a wrong output. A last page of length 0 is not counted. And KV
+is not split if that would lose keys, as in a non-causal window with more queries than a tile.
 """
 
 from typing import NamedTuple
@@ -21,7 +25,7 @@ from slotwise.kernels.launch import Launcher, ceil_div, launch
 from slotwise.kernels.paging.csr import Csr
 from slotwise.kernels.paging.padding import count_live_requests, live_requests_torch
 
-MIN_CHUNK_TOKENS = 128  # FlashInfer never cuts finer
+MIN_CHUNK_TOKENS = 128  # FlashInfer never cuts finer.
 _INT32_MAX = 2**31 - 1
 _SUMMED = 256  # requests that a program sums at once
 _OWNED = 16  # requests whose entries one program writes
@@ -63,13 +67,13 @@ class Schedule(NamedTuple):
     # Other requests get no work, so that two launches can share a step.
     min_query_len: int = 0
     max_query_len: int = _INT32_MAX
-    # The merge writes zeros for tokens without work. It ends with the last that has some, or with
-    # this, after `num_tokens`.
+    # The merge writes zeros for tokens without work. It stops after the last token that has work,
+    # unless this makes it cover all `num_tokens`.
     merges_padding: bool = False
 
     @property
     def max_work_items(self) -> int:
-        """For which keys may be split."""
+        """Keys may be split until there are this many work items."""
         return self.budget if self.info.split_kv else 0
 
     @property
@@ -205,7 +209,7 @@ def _write_schedule(
         chunk_pages = _widened_for_window(
             chunk_pages, live_requests, arrays, sizes, max_pages, two_way_window, SUMMED
         )
-    if total_tiles > capacity:  # only a broken promise of equal query counts leads here
+    if total_tiles > capacity:  # The caller exceeded `uniform_q_len`, so every output is zero.
         live_requests, live_tokens = live_requests * 0, live_tokens * 0
 
     first_owned = tl.program_id(0) * OWNED
@@ -234,14 +238,12 @@ def _write_schedule(
     first_item = items_before + tl.cumsum(items, 0) - items
     end_output = outputs_before + tl.cumsum(queries * partials, 0)
     first_output = end_output - queries * partials
-    request_indices, qo_tile_indices = (
-        ints_at(workspace, requests_at),
-        ints_at(workspace, qo_tiles_at),
-    )
+    request_indices = ints_at(workspace, requests_at)
+    qo_tile_indices = ints_at(workspace, qo_tiles_at)
     kv_tile_indices, o_indptr = ints_at(workspace, kv_tiles_at), ints_at(workspace, o_indptr_at)
     merge_indptr = ints_at(workspace, merge_indptr_at)
 
-    # The programs that own the same requests are lanes, which take turns along their entries.
+    # The programs that own the same requests are lanes, which stride over their entries.
     lane, lanes = tl.program_id(1), tl.num_programs(1)
     done, most_items = lane * ENTRIES, tl.max(items)
     while done < most_items:
@@ -313,7 +315,7 @@ def write_schedule(qo_indptr: torch.Tensor, csr: Csr, schedule: Schedule) -> Non
 
 @write_schedule.twin
 def write_schedule_torch(qo_indptr: torch.Tensor, csr: Csr, schedule: Schedule) -> None:
-    """The twin of `write_schedule`. It reads nothing back either, so it can be captured."""
+    """The twin reads nothing back either, so it can be captured."""
     (kv_indptr, _, last_page_len), info, page_size = csr, schedule.info, schedule.page_size
     capacity, device = info.padded_batch_size, qo_indptr.device
     is_live, starts = live_requests_torch(qo_indptr, schedule.num_tokens)

@@ -1,16 +1,19 @@
 """Write the work list of FlashInfer's MLA kernel on the device, for any numbers of queries.
 
-That kernel runs one cluster of thread blocks on each one or two multiprocessors. A cluster works
-through its part of the list, and each thread block then merges some partial outputs. FlashInfer's
-`plan()` deals the work out with a heap on the host. Prefix sums do as well:
+That kernel is persistent: it runs a cluster of one or two thread blocks on as many SMs. A cluster
+works through its part of the list, and each thread block then merges some partial outputs.
+FlashInfer's `plan()` balances the work with a heap on the host. This is a stream-K split instead:
 
-A tile is as many whole queries of one request as a cluster holds. Each takes a stretch of a line:
-some units for starting, then one for each block of its keys. The line is cut into equal shares, one
-for each cluster. A tile that is cut has a piece, and so a work item, in each share that its keys
-touch. The clusters that begin inside a tile merge its pieces.
+    tile       = as many whole queries of one request as a cluster holds
+    cost[tile] = 2 + ceil(kv_len / 64)
+    share      = ceil(sum(cost) / clusters)
 
-Requests of like length do better with equal stretches that begin at cuts, which makes fewer pieces.
-The tokens past the live ones count as one more request, whose lack of keys gives them zeros.
+A prefix sum lays the costs end to end, and cluster c takes `[c * share, (c + 1) * share)`. A tile
+has a piece, which is one work item, in each share that its keys touch. The clusters that begin
+inside a tile merge its pieces.
+
+If requests have similar lengths, every tile gets the same cost, aligned with the shares, because
+that makes fewer pieces. Padding tokens count as one more request, whose lack of keys gives zeros.
 """
 
 from typing import NamedTuple
@@ -28,9 +31,9 @@ BLOCK_HEADS = 64  # the query heads, of one token or several, that a thread bloc
 
 # Costs are in blocks of keys.
 _KEYS = tl.constexpr(64)
-_START = tl.constexpr(2)  # to load a tile's queries and store its output, as FlashInfer counts
+_START = tl.constexpr(2)  # FlashInfer charges this to load a tile's queries and store its output.
 _MERGE = tl.constexpr(1)
-_SMALL_SHARE = tl.constexpr(4)  # finer cuts cost more to merge than they save, as in FlashInfer
+_SMALL_SHARE = tl.constexpr(4)  # As in FlashInfer, finer cuts cost more to merge than they save.
 _TILE_BLOCK = 256
 
 
@@ -158,7 +161,7 @@ def _write_work_list(
     is_even = rounds * (_START + even_piece) <= _START + share + _MERGE
     share = tl.maximum(tl.where(is_even, rounds * even_piece, share), 1)
 
-    line = tl.zeros((), tl.int64)
+    cost_before = tl.zeros((), tl.int64)
     items_before = tl.zeros((), tl.int32)
     partials_before = tl.zeros((), tl.int32)
     end_item = tl.zeros((), tl.int32)
@@ -174,7 +177,7 @@ def _write_work_list(
             done + tl.arange(0, TILES), arrays, sizes
         )
         cost = tl.where(is_tile, tl.where(is_even, spread * even_piece, _START + blocks), 0)
-        keys_at = line + tl.cumsum(cost, 0) - cost + tl.where(is_even, 0, _START)
+        keys_at = cost_before + tl.cumsum(cost, 0) - cost + tl.where(is_even, 0, _START)
         first = (keys_at // share).to(tl.int32)
         pieces = tl.where(is_tile, ((keys_at + blocks - 1) // share).to(tl.int32) - first + 1, 0)
         partials = tl.where(pieces > 1, pieces * queries * heads, 0)
@@ -202,7 +205,7 @@ def _write_work_list(
         cut_piece += tl.sum(tl.where(is_cut, piece, 0))
         cut_pieces += tl.sum(tl.where(is_cut, pieces, 0))
         end_item += tl.sum(tl.minimum(tl.maximum(piece + 1, 0), pieces))
-        line += tl.sum(cost)
+        cost_before += tl.sum(cost)
         items_before += tl.sum(pieces)
         partials_before += tl.sum(partials)
         done += TILES
@@ -252,7 +255,7 @@ def write_work_list_torch(
     work: WorkList,
     page_size: int = 0,
 ) -> None:
-    """The twin of `write_work_list`. It reads nothing back either, so it can be captured."""
+    """The twin reads nothing back either, so it can be captured."""
     if page_size:
         pages = kv_indptr.diff().long()
         kv_lens = ((pages - 1) * page_size + kv_lens) * (pages > 0)
@@ -267,10 +270,10 @@ def write_work_list_torch(
     left = starts[request + 1] - first_query
     queries = left.clamp(0, work.tile_queries)
     length = (kv_lens[request] - work.causal * (left - queries)).clamp(min=0)
-    _deal_out(first_query, queries, first_pages[request].long(), length, work)
+    _split_tiles(first_query, queries, first_pages[request].long(), length, work)
 
 
-def _deal_out(
+def _split_tiles(
     first_query: torch.Tensor,
     queries: torch.Tensor,
     first_page: torch.Tensor,
@@ -281,7 +284,7 @@ def _deal_out(
     info, keys = work.info, _KEYS.value
     clusters, size, is_tile = info.num_clusters, info.cluster_size, queries > 0
     blocks = ceil_div(length, keys).clamp(min=1) * is_tile
-    share, keys_at = _lay_out(blocks, clusters)
+    share, keys_at = _shares(blocks, clusters)
     first = keys_at // share
     pieces = ((keys_at + blocks - 1) // share - first + 1) * is_tile
     stride = queries * work.heads
@@ -320,13 +323,13 @@ def _deal_out(
         work.ints(offset, len(block)).copy_(values * ((nth >= 0) & (nth < merging)))
 
 
-def _lay_out(blocks: torch.Tensor, clusters: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A cluster's share of the line, and where on it each tile's keys begin."""
+def _shares(blocks: torch.Tensor, clusters: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A cluster's share of the cost, and where in the prefix sum each tile's keys begin."""
     start, tiles = _START.value, (blocks > 0).sum()
     ends = ((start + blocks) * (blocks > 0)).cumsum(0)
     small_share = ceil_div(_SMALL_SHARE.value * ends[-1], clusters).clamp(max=_SMALL_SHARE.value)
     share = torch.maximum(ceil_div(ends[-1], clusters), small_share)
-    # With equal stretches, a cluster has `rounds` tiles, or a tile has `spread` clusters.
+    # With equal costs, a cluster has `rounds` tiles, or a tile has `spread` clusters.
     rounds, spread = ceil_div(tiles, clusters), (clusters // tiles.clamp(min=1)).clamp(min=1)
     even_piece = torch.maximum(ceil_div(blocks.max(), spread), small_share)
     is_even = rounds * (start + even_piece) <= start + share + _MERGE.value

@@ -1,4 +1,4 @@
-"""Guess a row's next tokens: what followed the last time that its text ended like this."""
+"""N-gram speculative decoding: propose the tokens that followed a request's suffix last time."""
 
 import torch
 import triton
@@ -14,12 +14,12 @@ _END_BITS = 24
 
 @triton.jit(do_not_specialize=["history_width"])
 def _find_matches(
-    history, seats, lengths, best_ranks, history_width,
+    history, req_index, lengths, best_ranks, history_width,
     LONGEST: tl.constexpr, END_BITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The programs of a row stride over its text, and each reports the rank of its best match."""
+    """The programs of a row stride over its tokens, and each reports the rank of its best match."""
     row, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    tokens = history + tl.load(seats + row).to(tl.int64) * history_width
+    tokens = history + tl.load(req_index + row).to(tl.int64) * history_width
     last = tl.load(lengths + row) - 1
     ranks = tl.zeros((BLOCK,), tl.int32)
     first = part * BLOCK
@@ -38,11 +38,11 @@ def _find_matches(
 
 @triton.jit(do_not_specialize=["history_width", "parts"])
 def _write_drafts(
-    history, seats, lengths, best_ranks, inputs, matches, history_width, parts,
+    history, req_index, lengths, best_ranks, inputs, matches, history_width, parts,
     DRAFTS: tl.constexpr, LANES: tl.constexpr, END_BITS: tl.constexpr, MAX_PARTS: tl.constexpr,
 ):  # fmt: skip
     row, part = tl.program_id(0), tl.arange(0, MAX_PARTS)
-    tokens = history + tl.load(seats + row).to(tl.int64) * history_width
+    tokens = history + tl.load(req_index + row).to(tl.int64) * history_width
     last = tl.load(lengths + row) - 1
     best = tl.max(tl.load(best_ranks + row * parts + part, part < parts, other=0), 0)
     source, nth = best & ((1 << END_BITS) - 1), tl.arange(0, LANES)
@@ -53,23 +53,24 @@ def _write_drafts(
 
 @Launcher
 def draft(
-    history: torch.Tensor, seats: torch.Tensor, lengths: torch.Tensor, inputs: torch.Tensor
+    history: torch.Tensor, req_index: torch.Tensor, lengths: torch.Tensor, inputs: torch.Tensor
 ) -> torch.Tensor:
-    """Write drafts to `inputs[:, 1:]`, and return the length of the match that each row's follow.
+    """Write drafts to `inputs[:, 1:]`, and return the length of each row's n-gram match.
 
-    A row's tokens are `history[seats[row], :lengths[row]]`, two or more. The longest match wins,
-    up to LONGEST_MATCH, and then the latest. Drafts that reach the row's end go round again, so
+    A row's tokens are `history[req_index[row], :lengths[row]]`, two or more. The longest match
+    wins, up to LONGEST_MATCH, and then the latest. Drafts that reach the row's end wrap around, so
     with no match they repeat its last token.
     """
     rows, width, drafts = len(lengths), history.shape[1], inputs.shape[1] - 1
     parts = min(lanes_per_row(rows, width, _BLOCK), _MAX_PARTS)
     best_ranks, matches = lengths.new_empty(rows, parts), torch.empty_like(lengths)
     launch(
-        _find_matches, (rows, parts), history, seats, lengths, best_ranks, width,
+        _find_matches, (rows, parts), history, req_index, lengths, best_ranks, width,
         LONGEST=LONGEST_MATCH, END_BITS=_END_BITS, BLOCK=_BLOCK, num_warps=8,
     )  # fmt: skip
     launch(
-        _write_drafts, (rows,), history, seats, lengths, best_ranks, inputs, matches, width, parts,
+        _write_drafts, (rows,),
+        history, req_index, lengths, best_ranks, inputs, matches, width, parts,
         DRAFTS=drafts, LANES=power_of_two(drafts), END_BITS=_END_BITS, MAX_PARTS=_MAX_PARTS,
         num_warps=1,
     )  # fmt: skip
@@ -78,9 +79,9 @@ def draft(
 
 @draft.twin
 def draft_torch(
-    history: torch.Tensor, seats: torch.Tensor, lengths: torch.Tensor, inputs: torch.Tensor
+    history: torch.Tensor, req_index: torch.Tensor, lengths: torch.Tensor, inputs: torch.Tensor
 ) -> torch.Tensor:
-    tokens, last = history[seats, : int(lengths.max())], lengths[:, None].long() - 1
+    tokens, last = history[req_index, : int(lengths.max())], lengths[:, None].long() - 1
     # [rows, ends, back]: the tokens that lead up to each end, nearest first.
     leading = torch.nn.functional.pad(tokens, (LONGEST_MATCH - 1, 0), value=-1)
     leading = leading.unfold(1, LONGEST_MATCH, 1).flip(2)

@@ -1,7 +1,11 @@
-"""A token and its log-probability for each row, in one pass over the logits.
+"""Sample a token and its log-probability for each row, in one pass over the logits.
 
-The draw is the Gumbel trick: the largest of logit / temperature + noise. Unlike inverting a CDF, it
-is not upset by rounding in the other logits, and each block of a row can name its winner alone.
+    token = argmax(logit / temperature + gumbel_noise(seed, position, token id))
+
+Unlike inverting a CDF, this Gumbel-max trick is not upset by rounding in the other logits, and each
+block of a row can find its winner alone. The noise is a hash and has no generator state, so neither
+the batch, a preemption nor a draft changes a request's tokens. Released seeds keep their tokens, so
+the hash must never change.
 """
 
 from typing import NamedTuple
@@ -11,9 +15,8 @@ import triton
 import triton.language as tl
 
 from slotwise.kernels.launch import Launcher, ceil_div, launch, power_of_two
-from slotwise.kernels.sampling.noise import gumbel_noise, gumbel_noise_torch
 
-NOT_FINITE = -2  # in place of a token
+NOT_FINITE = -2  # A row whose logits cannot be sampled gets this for a token.
 COLDEST = tl.constexpr(1e-30)
 INF = tl.constexpr(float("inf"))
 _BLOCK = 2048
@@ -22,17 +25,43 @@ _FIELDS = tl.constexpr(4)
 
 
 class Draw(NamedTuple):
-    """For each row. Temperature 0 makes it greedy."""
+    """Each tensor has an entry for each row. Temperature 0 makes a row greedy."""
 
     temperature: torch.Tensor
     seeds: torch.Tensor
     positions: torch.Tensor
-    cutoffs: torch.Tensor | None = None  # lower logits are never drawn
+    cutoffs: torch.Tensor | None = None  # Top-k and top-p: lower logits are never sampled.
+
+
+@triton.jit
+def _gumbel_noise(seed, position, tokens):
+    key = _mix64(_mix64(seed.to(tl.uint64)) + position.to(tl.uint64))
+    mixed = (_mix32(tokens.to(tl.uint32)) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32)
+    bits = _mix32(mixed) & 0x7FFFFFFF
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # Triton has no log1p. The quotient cancels the rounding of 1 - uniform.
+    rest = tl.minimum(1 - uniform, 1 - 2.0**-24)
+    return -tl.log(-tl.log(rest) * (uniform / (1 - rest)))
+
+
+@triton.jit
+def _mix64(x):
+    """The finaliser of SplitMix64."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+@triton.jit
+def _mix32(x):
+    """The finaliser of MurmurHash3, less its last fold, which only improves the low bits."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    return (x ^ (x >> 13)) * 0xC2B2AE35
 
 
 @triton.jit
 def load_logits(logits, tokens, VOCABULARY: tl.constexpr):
-    """NaN comes as infinity, so that the maximum tells of both."""
+    """NaN is loaded as infinity, so that the maximum reveals both."""
     x = tl.load(logits + tokens, tokens < VOCABULARY, other=-INF).to(tl.float32)
     return tl.where(x == x, x, INF)
 
@@ -67,7 +96,7 @@ def _scan_logits(
         elif temperature > 0:
             if cutoffs is not None:
                 x = tl.where(x >= cutoff, x, -INF)
-            noises = gumbel_noise(tl.load(seeds + row), tl.load(positions + row), tokens)
+            noises = _gumbel_noise(tl.load(seeds + row), tl.load(positions + row), tokens)
             scores = below_top / tl.maximum(temperature, COLDEST) + noises
             winner = tl.argmax(tl.where(x > -INF, scores, -INF), 0)
             logit, noise = _at(x, winner), _at(noises, winner)
@@ -131,11 +160,11 @@ def draw_tokens(logits: torch.Tensor, draw: Draw | None) -> tuple[torch.Tensor, 
 @draw_tokens.twin
 def draw_tokens_torch(logits: torch.Tensor, draw: Draw | None) -> tuple[torch.Tensor, torch.Tensor]:
     logits = logits.float()
-    top, tokens = logits.max(-1, keepdim=True)  # which takes NaN for the largest
+    top, tokens = logits.max(-1, keepdim=True)  # torch takes NaN for the largest.
     if draw:
         temperature = draw.temperature[:, None]
         scores = (logits - top) / temperature.clamp(min=COLDEST.value)
-        scores += gumbel_noise_torch(draw.seeds, draw.positions, logits.shape[1])
+        scores += _gumbel_noise_torch(draw.seeds, draw.positions, logits.shape[1])
         is_out = logits == -torch.inf
         if draw.cutoffs is not None:
             is_out |= logits < draw.cutoffs[:, None]
@@ -143,3 +172,30 @@ def draw_tokens_torch(logits: torch.Tensor, draw: Draw | None) -> tuple[torch.Te
         tokens = torch.where(temperature > 0, drawn, tokens)
     logprobs = logits.log_softmax(-1).gather(-1, tokens)
     return torch.where(top.isfinite(), tokens, NOT_FINITE)[:, 0], logprobs[:, 0]
+
+
+def _gumbel_noise_torch(
+    seeds: torch.Tensor, positions: torch.Tensor, vocabulary: int
+) -> torch.Tensor:
+    key = _mix64_torch(_mix64_torch(seeds) + positions)[:, None]
+    tokens = _mix32_torch(torch.arange(vocabulary, dtype=torch.int32, device=seeds.device))
+    bits = _mix32_torch((tokens ^ key.int()) + (key >> 32).int()) & 0x7FFFFFFF
+    uniform = ((bits + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-uniform))
+
+
+def _mix64_torch(x: torch.Tensor) -> torch.Tensor:
+    """torch's integers are signed, and their products wrap."""
+    x = _fold(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = _fold(x, 27) * (0x94D049BB133111EB - 2**64)
+    return _fold(x, 31)
+
+
+def _mix32_torch(x: torch.Tensor) -> torch.Tensor:
+    x = _fold(x, 16) * (0x85EBCA6B - 2**32)
+    return _fold(x, 13) * (0xC2B2AE35 - 2**32)
+
+
+def _fold(x: torch.Tensor, shift: int) -> torch.Tensor:
+    """x ^ (x >> shift), with the shift of an unsigned integer."""
+    return x ^ ((x >> shift) & ((1 << (8 * x.element_size() - shift)) - 1))

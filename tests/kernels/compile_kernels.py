@@ -28,7 +28,7 @@ from slotwise.kernels.paging.padding import zero_padding
 from slotwise.kernels.planning.cascade_plan import CascadePlan, array_sizes, write_cascade_plan
 from slotwise.kernels.planning.schedule import write_schedule
 from slotwise.kernels.planning.work_list import WorkList, write_work_list
-from slotwise.kernels.sampling.accept import Texts, accept
+from slotwise.kernels.sampling.accept import InputBuffers, accept
 from slotwise.kernels.sampling.cutoff import find_cutoffs
 from slotwise.kernels.sampling.draft import draft
 from slotwise.kernels.sampling.penalty import Penalties, penalize
@@ -83,7 +83,7 @@ def describe(compiled):
 def serve():
     """Awkward and round sizes alike: none may call for a second variant."""
     cache = PagedKvCache(2, 8, 128, 4096, max_slots=80, device="cpu", kernels="triton")
-    cache._allocator.state.bounds.settle = mock.Mock()  # nothing ran, so there is nothing to learn
+    cache.allocator.bounds.settle = mock.Mock()  # nothing ran, so there is nothing to learn
     mock.patch.object(torch.Tensor, "index_add_").start()  # and no page number to count by
     prefixes, pages = PrefixIndex(cache), cache.layer_pages(1)
     attention = PagedAttention(LayerSpec(8, 128), 32, device="cpu", kernels="triton")
@@ -93,8 +93,7 @@ def serve():
             cache.acquire(request)
         step = cache.step(dict.fromkeys(requests, length))
         k = torch.zeros(step.num_tokens, 8, 128, dtype=torch.bfloat16)
-        append.using(cache._pool.kernels)(k, k, step.places, *pages)
-        cache._pool.read(1, cache._allocator.state.table.page_table[first], length)
+        append.using(cache.kernels)(k, k, step.places, *pages)
         prefixes.publish(first, list(range(length)))
         cache.fork(first, 100 + first)
         cache.truncate(100 + first, length // 2)
@@ -114,7 +113,7 @@ def serve():
     mixed.step({mixed.acquire(0).request_id: 5}).retire(step.places[:1])
     mixed.release(0)
     quantised = (pool[:1].to(FP8) for pool in pages)
-    append.using(cache._pool.kernels)(k, k, step.places, *quantised, 0.5, 2.0, cache.saturated[1])
+    append.using(cache.kernels)(k, k, step.places, *quantised, 0.5, 2.0, cache.saturated[1])
     sample()
     speculate()
     other_layers()
@@ -166,7 +165,7 @@ def plan():
             LayerSpec(1, 128, window), heads, rows, torch.half, torch.half, "NHD", rows > 16
         )
         csr = [array[rows % 2 :] for array in empty_csr(rows + rows % 2, 64, "cpu")]
-        info, _, _ = fa2_plan_info(layer, rows, tokens, 16, tokens, budget)
+        info, _ = fa2_plan_info(layer, rows, tokens, 16, tokens, budget)
         write_schedule(csr[0], csr, schedule_in(workspace, info, layer, budget, tokens))
         info, _ = mla_plan_info(layer, rows, tokens, 1 + rows % 2, 132)
         write_work_list(csr[0], csr[0], csr[2], WorkList(workspace, info, tokens, heads), rows - 1)
@@ -185,11 +184,11 @@ def sample():
 def speculate():
     for rows, longest in (1, 33), (3, 4096), (16, 1000):
         columns = (torch.zeros(rows, *shape).int() for shape in ((), (), (16,), (), (longest,)))
-        texts = Texts(torch.zeros(rows, 4).long(), *columns)
-        draft(texts.history, texts.seats, texts.lengths, texts.inputs)
+        texts = InputBuffers(torch.zeros(rows, 4).long(), *columns)
+        draft(texts.history, texts.req_index, texts.lengths, texts.inputs)
         accept(texts, texts.inputs, torch.ones(rows).bool())
         logits = torch.zeros(4 * rows, 151936, dtype=torch.bfloat16)
-        own = texts.history, texts.seats, texts.lengths, texts.inputs
+        own = texts.history, texts.req_index, texts.lengths, texts.inputs
         penalize(logits, Penalties(torch.ones(rows), *own))
         checksum(logits.view(-1).view(torch.uint8))
 

@@ -7,8 +7,8 @@ from tests.kernels.programs import Guards, scheduled
 @pytest.fixture(
     params=["torch", "forward", "reversed", pytest.param("shuffled", marks=pytest.mark.compiled)]
 )
-def run(request, device):
-    """The twins, then the Triton kernels with their programs in each order."""
+def torch_or_triton(request, device):
+    """For `Launcher.using`: "torch", then "triton" with its programs run in each order."""
     if request.param == "torch":
         yield "torch"
     elif EMULATED:  # it shuffles blocks itself

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 KERNELS = {
-    "_reserve", "_assign", "_append", "_gather", "_write_csr", "_locate", "_expire",
+    "_reserve", "_assign", "_append", "_write_csr", "_locate", "_expire",
     "_truncate", "_rollback", "_retire", "_drop_pages", "_share_pages", "_replace_if_shared",
     "_copy_if_shared", "_scan_logits", "_pick_token", "_scan_groups", "_find_cutoffs", "_accept",
     "_write_work_list", "_write_chunk_csr", "_apply_sinks", "_write_schedule", "_zero_padding",
@@ -34,7 +34,7 @@ def test_kernels_compile_once_without_spills_and_move_128_bits(capability, pytes
         "_merge_prefixes": 3,
     }
     assert [name for name, each in found.items() if any(v["spilled_bytes"] for v in each)] == []
-    movers = "_append", "_gather", "_copy_if_shared", "_apply_sinks"
+    movers = "_append", "_copy_if_shared", "_apply_sinks"
     for variant in (variant for name in movers for variant in found[name]):
         assert {"ld128", "st128"} <= set(variant["accesses"])
         assert [access for access in variant["accesses"] if "st" in access] == ["st128"]

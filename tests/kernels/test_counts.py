@@ -72,14 +72,10 @@ def count_layer(experts, tokens):
     states = torch.randn(tokens, HIDDEN).bfloat16()
     chosen = torch.stack([torch.randperm(count)[:TOP_K] for _ in range(tokens)])
 
-    def compute(layer_pass, states):
-        layer = layer_pass(states, chosen, count, experts, Activation())
-        layer.run()
-        return layer.sum(torch.ones(chosen.shape))
-
+    layer = chosen, torch.ones(chosen.shape), experts, count, Activation()
     with counted() as launches:
-        found = compute(fused_moe.LayerPass, states)
-    expected = compute(fused_moe.LayerPassTorch, states.float())
+        found = fused_moe.fused_moe(states, *layer)
+    expected = fused_moe.fused_moe_torch(states.float(), *layer)
     assert (found - expected).norm() < 0.01 * expected.norm()
     weights = len(chosen.unique()) * 3 * HIDDEN * INTER
     return launches, 32 * total(launches, "instructions") / weights

@@ -14,13 +14,13 @@ def table(device):
 
 def test_operators_pass_opcheck(table, device, kernels):
     csr, qo_indptr = ops.build_csr(*table, 4, kernels), table[1].new_tensor([0, 2, 3])
-    places = ops.locate(qo_indptr, *csr, 4, 3, kernels)
+    slot_mapping = ops.locate(qo_indptr, *csr, 4, 3, kernels)
     new = [torch.randn(3, 2, 8, device=device) for _ in "kv"]
     pools = [torch.zeros(4, 4, 2, 8, device=device) for _ in "kv"]
     for operator, arguments in [
         (torch.ops.slotwise.build_csr, (*table, 4, kernels)),
         (torch.ops.slotwise.locate, (qo_indptr, *csr, 4, 3, kernels)),
-        (torch.ops.slotwise.append, (*new, places, *pools, 1.0, 1.0, kernels)),
+        (torch.ops.slotwise.append, (*new, slot_mapping, *pools, 1.0, 1.0, kernels)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from slotwise.kernels.moe.activation import Activation
-from slotwise.kernels.moe.fused_moe import Experts, LayerPass
+from slotwise.kernels.moe.fused_moe import Experts, fused_moe
 from tests.kernels.compile_kernels import compile_launches
 from tests.kernels.moe.quantised import random_matrices
 
@@ -24,9 +24,8 @@ def run_layer(scheme, batches):
     for tokens in batches:
         states = torch.zeros(tokens, HIDDEN, dtype=torch.bfloat16)
         chosen = torch.zeros(tokens, TOP_K, dtype=torch.int64)
-        layer = LayerPass(states, chosen, EXPERTS, Experts(up, up, down), Activation())
-        layer.run({})
-        layer.sum(chosen.float())
+        layer = Experts(up, up, down), EXPERTS, Activation()
+        fused_moe(states, chosen, chosen.float(), *layer, lambda compute: compute({}))
 
 
 VARIANTS = [  # the scheme, the dtype, whether it is gated, and the activation
@@ -43,7 +42,8 @@ def run_variants():
             random_matrices(scheme, 1, *shape, dtype, True) for shape in [(48, 96), (96, 48)]
         )
         states, chosen = torch.zeros(40, 96, dtype=dtype), torch.zeros(40, 2, dtype=torch.int64)
-        LayerPass(states, chosen, 1, Experts(up if gated else None, up, down), activation).run(None)
+        experts = Experts(up if gated else None, up, down)
+        fused_moe(states, chosen, chosen.float(), experts, 1, activation)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import math
 import torch
 
 from slotwise.kernels.moe.unpack import Matrices
-from slotwise.rdma.store.schemes import WHOLE_ROW
+from slotwise.rdma.store.records import WHOLE_ROW
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 # A name -> the scheme and its block. Most sizes in the tests are no multiple of the odd ones.

@@ -1,11 +1,12 @@
 import contextlib
 import random
+from functools import partial
 
 import pytest
 import torch
 
 from slotwise.kernels.moe.activation import FUNCTIONS, Activation
-from slotwise.kernels.moe.fused_moe import Experts, LayerPass, LayerPassTorch
+from slotwise.kernels.moe.fused_moe import Experts, fused_moe
 from slotwise.kernels.moe.tiles import sort_into_tiles, sort_into_tiles_torch
 from slotwise.kernels.moe.unpack import Matrices, expand
 from tests.conftest import EMULATED, HAS_GPU
@@ -22,11 +23,11 @@ GPT_OSS = Activation("silu", alpha=1.702, limit=0.7, up_offset=1.0)
 
 
 @pytest.fixture
-def layer_pass(kernels):
+def moe(kernels):
     torch.manual_seed(0)
     watched = kernels == "triton" and not COMPILED
     with scheduled("shuffled") if watched else contextlib.nullcontext():
-        yield {"triton": LayerPass, "torch": LayerPassTorch}[kernels]
+        yield fused_moe.using(kernels)
 
 
 def random_experts(scheme, dtype, device, gated=True, bias=False, hidden=HIDDEN, inter=INTER):
@@ -43,10 +44,8 @@ def routed(tokens, dtype, device, hidden=HIDDEN):
     return states.to(device), chosen.to(device), weights.softmax(-1).to(device)
 
 
-def compute(layer_pass, states, chosen, weights, experts, activation=Activation()):  # noqa: B008
-    layer = layer_pass(states, chosen, EXPERTS, experts, activation)
-    layer.run()
-    return layer.sum(weights)
+def compute(moe, states, chosen, weights, experts, activation=Activation()):  # noqa: B008
+    return moe(states, chosen, weights, experts, EXPERTS, activation)
 
 
 def reference(states, chosen, weights, experts, activation=Activation()):  # noqa: B008
@@ -60,8 +59,8 @@ def reference(states, chosen, weights, experts, activation=Activation()):  # noq
     return (rows * weights[..., None]).sum(1)
 
 
-def check(layer_pass, states, *rest):
-    found, tolerance = compute(layer_pass, states, *rest), TOLERANCE[states.dtype]
+def check(moe, states, *rest):
+    found, tolerance = compute(moe, states, *rest), TOLERANCE[states.dtype]
     assert found.dtype == states.dtype
     expected = reference(states, *rest)
     # A sum's rounding errors are as large as its terms', even where they cancel.
@@ -72,9 +71,9 @@ def check(layer_pass, states, *rest):
 @pytest.mark.parametrize(
     ("scheme", "tokens"), [*((name, 1) for name in SCHEMES), ("dense", MANY), ("nvfp4", MANY)]
 )
-def test_each_scheme(layer_pass, scheme, tokens, device):
+def test_each_scheme(moe, scheme, tokens, device):
     experts = random_experts(scheme, HALF, device, bias=scheme == "mxfp4")
-    check(layer_pass, *routed(tokens, HALF, device), experts)
+    check(moe, *routed(tokens, HALF, device), experts)
 
 
 @pytest.mark.parametrize(
@@ -82,10 +81,10 @@ def test_each_scheme(layer_pass, scheme, tokens, device):
     [("dense", 1, 1024, 8), ("fp8", FEW, 1158, 6), ("int4", 1, 1166, 14), ("mxfp4", FEW, 1184, 32)],
 )
 def test_long_rows_are_split_among_warps_and_need_not_end_on_a_word(
-    layer_pass, scheme, tokens, hidden, inter, device
+    moe, scheme, tokens, hidden, inter, device
 ):
     experts = random_experts(scheme, HALF, device, hidden=hidden, inter=inter)
-    check(layer_pass, *routed(tokens, HALF, device, hidden=hidden), experts)
+    check(moe, *routed(tokens, HALF, device, hidden=hidden), experts)
 
 
 @pytest.mark.compiled
@@ -102,23 +101,24 @@ def test_every_code_is_unpacked_exactly_in_every_byte_of_a_word(scheme, dtype, d
     down = random_matrices(scheme, 1, size, 64, dtype, device=device)
     states, found = torch.eye(size, dtype=dtype, device=device), []
     chosen = torch.zeros(size, 1, dtype=torch.int64, device=device)
-    LayerPass(states, chosen, 1, Experts(None, up, down), lambda _, x: found.append(x) or x).run()
+    experts = Experts(None, up, down)
+    fused_moe(states, chosen, chosen.float(), experts, 1, lambda _, x: found.append(x) or x)
     assert torch.equal(found[0].float().T, expand(up)[0])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", dict.fromkeys([HALF, torch.float16, torch.float32]), ids=str)
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_scheme_in_each_dtype_and_tiling(layer_pass, scheme, dtype, device):
+def test_each_scheme_in_each_dtype_and_tiling(moe, scheme, dtype, device):
     experts = random_experts(scheme, dtype, device, bias=True, hidden=512, inter=136)
     for tokens in 9, MANY, 100:
-        check(layer_pass, *routed(tokens, dtype, device, hidden=512), experts)
+        check(moe, *routed(tokens, dtype, device, hidden=512), experts)
 
 
 @pytest.mark.parametrize("scheme", ["dense", "nvfp4"])
-def test_float32_loses_no_precision_on_whole_tiles(layer_pass, scheme, device):
+def test_float32_loses_no_precision_on_whole_tiles(moe, scheme, device):
     experts = random_experts(scheme, torch.bfloat16, device, hidden=64, inter=32)
-    check(layer_pass, *routed(FEW, torch.float32, device, hidden=64), experts)
+    check(moe, *routed(FEW, torch.float32, device, hidden=64), experts)
 
 
 @pytest.mark.parametrize(
@@ -131,9 +131,9 @@ def test_float32_loses_no_precision_on_whole_tiles(layer_pass, scheme, device):
         (False, lambda gate, up: up.sin()),
     ],
 )
-def test_each_activation_with_biases(layer_pass, gated, activation, device):
+def test_each_activation_with_biases(moe, gated, activation, device):
     experts = random_experts("dense", torch.float32, device, gated, True, hidden=24, inter=8)
-    check(layer_pass, *routed(1, torch.float32, device, hidden=24), experts, activation)
+    check(moe, *routed(1, torch.float32, device, hidden=24), experts, activation)
 
 
 @pytest.mark.parametrize(
@@ -146,35 +146,33 @@ def test_each_activation_with_biases(layer_pass, gated, activation, device):
     ],
 )
 def test_transposed_and_interleaved_matrices_are_only_strides(
-    layer_pass, tokens, hidden, inter, activation, device
+    moe, tokens, hidden, inter, activation, device
 ):
     gate_up = (torch.randn(EXPERTS, hidden, 2 * inter, device=device) / hidden**0.5).to(HALF).mT
     bias = torch.randn(EXPERTS, 2 * inter, device=device).to(HALF)
     gate, up = (Matrices(gate_up[:, i::2], bias=bias[:, i::2]) for i in (0, 1))
     down = Matrices((torch.randn(EXPERTS, inter, hidden, device=device) / 4).to(HALF).mT)
     experts = Experts(gate, up, down)
-    check(layer_pass, *routed(tokens, HALF, device, hidden=hidden), experts, activation)
+    check(moe, *routed(tokens, HALF, device, hidden=hidden), experts, activation)
 
 
-def test_gate_and_up_need_not_be_aligned_alike(layer_pass, device):
+def test_gate_and_up_need_not_be_aligned_alike(moe, device):
     gate, up, down = random_experts("int4", HALF, device, hidden=32, inter=16)
     shifted = up.weight.new_empty(up.weight.numel() + 1)[1:].view_as(up.weight).copy_(up.weight)
     experts = Experts(gate, up._replace(weight=shifted), down)
-    check(layer_pass, *routed(FEW, HALF, device, hidden=32), experts)
+    check(moe, *routed(FEW, HALF, device, hidden=32), experts)
 
 
 @pytest.mark.parametrize("tokens", [6, MANY])
-def test_waves_and_slots_change_no_bit(layer_pass, tokens, device):
+def test_waves_and_slots_change_no_bit(moe, tokens, device):
     experts = random_experts("int4", HALF, device, hidden=16, inter=16)
     states, chosen, weights = routed(tokens, HALF, device, hidden=16)
-    expected, dice = compute(layer_pass, states, chosen, weights, experts), random.Random(0)
+    expected, dice = compute(moe, states, chosen, weights, experts), random.Random(0)
     exact = reference(states, chosen, weights, experts)
     torch.testing.assert_close(expected.double(), exact, atol=TOLERANCE[HALF], rtol=TOLERANCE[HALF])
-    for size in 2, 3:
-        slots = Experts(
-            *(m._replace(weight=m.weight.clone(), scale=m.scale.clone()) for m in experts)
-        )
-        layer = layer_pass(states, chosen, EXPERTS, slots, Activation())
+    slots = Experts(*(m._replace(weight=m.weight.clone(), scale=m.scale.clone()) for m in experts))
+
+    def for_each_wave(size, compute_wave):
         arrivals = dice.sample(range(EXPERTS), EXPERTS)
         for first in range(0, EXPERTS, size):
             wave = dict(
@@ -184,21 +182,23 @@ def test_waves_and_slots_change_no_bit(layer_pass, tokens, device):
                 into.scale.fill_(torch.nan)
                 into.scale[[*wave.values()]] = source.scale[[*wave]]
                 into.weight[[*wave.values()]] = source.weight[[*wave]]
-            layer.run(wave)
-        assert torch.equal(layer.sum(weights), expected)
+            compute_wave(wave)
+
+    for size in 2, 3:
+        waves = partial(for_each_wave, size)
+        found = moe(states, chosen, weights, slots, EXPERTS, Activation(), waves)
+        assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize("tokens", [FEW, MANY])
-def test_an_expert_that_does_not_exist_adds_nothing_and_nan_stays_in_its_row(
-    layer_pass, tokens, device
-):
+def test_an_expert_that_does_not_exist_adds_nothing_and_nan_stays_in_its_row(moe, tokens, device):
     experts = random_experts("dense", torch.float32, device, bias=True, hidden=24, inter=8)
     states, chosen, weights = routed(tokens, torch.float32, device, hidden=24)
     chosen[2, 1] = chosen[2, 0]  # and a token may choose an expert twice
     weights[0], weights[1, 0], states[-1, 0] = 0, 0, torch.nan if tokens == MANY else 0
     expected = reference(states, chosen, weights, experts, GPT_OSS)
     chosen[0], chosen[1, 0], weights[0] = -1, EXPERTS, torch.nan
-    found = compute(layer_pass, states, chosen.int(), weights, experts, GPT_OSS)
+    found = compute(moe, states, chosen.int(), weights, experts, GPT_OSS)
     torch.testing.assert_close(found.double(), expected, atol=2e-5, rtol=2e-5, equal_nan=True)
 
 

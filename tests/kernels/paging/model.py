@@ -46,7 +46,9 @@ class Model:
 
     def step(self, slots, counts):
         """Returns the outputs by name. `counts` are each row's new tokens."""
-        out = {name: [] for name in ("indices", "last_page_len", "positions", "places", "active")}
+        out = {
+            name: [] for name in ("indices", "last_page_len", "positions", "slot_mapping", "active")
+        }
         out["indptr"], size, refused = [0], self.page_size, False
         for slot, count in zip(slots, counts, strict=True):
             start, pages = self.lengths[slot], self.pages[slot]
@@ -67,7 +69,7 @@ class Model:
             out["last_page_len"].append(length % size or size)
             for at in range(start, start + count):
                 out["positions"].append(at if active else 0)
-                out["places"].append(pages[at // size] * size + at % size if active else -1)
+                out["slot_mapping"].append(pages[at // size] * size + at % size if active else -1)
         return out
 
     def expire(self, slots):
@@ -96,12 +98,12 @@ class Model:
             assert row[: len(pages)].tolist() == pages
 
 
-def take_step(run, model, table, guards, slots, counts, longest=1):
+def take_step(torch_or_triton, model, table, guards, slots, counts, longest=1):
     """Step both, and demand the same outputs."""
     expected = model.step(slots, counts)
     inputs = (table.positions.new_tensor(x) for x in (slots, [0, *itertools.accumulate(counts)]))
     arrays = guards.around_all(StepArrays.empty(*inputs, sum(counts), len(expected["indices"])))
-    advance.using(run)(table, arrays, table.free_count, longest)
+    advance.using(torch_or_triton)(table, arrays, table.free_count, longest)
     for name, values in expected.items():
         assert getattr(arrays, name).tolist() == values, name
     model.assert_matches(table)

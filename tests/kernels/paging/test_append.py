@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from ptx_emulator import emulated_gpu
-from slotwise.kernels.paging.append import FP8, append
-from slotwise.kernels.paging.gather import gather
+from slotwise.kernels.paging.append import FP8, append, gather
 
 
 def assert_same_bits(actual, expected):
@@ -16,7 +15,9 @@ def assert_same_bits(actual, expected):
     ("dtype", "page_size", "heads", "head_dim"),
     [(torch.float16, 16, 8, 128), (torch.bfloat16, 3, 3, 80), (torch.float32, 1, 5, 1)],
 )
-def test_append_and_gather(run, device, guards, layout, dtype, page_size, heads, head_dim):
+def test_append_and_gather(
+    torch_or_triton, device, guards, layout, dtype, page_size, heads, head_dim
+):
     page = (page_size, heads) if layout == "NHD" else (heads, page_size)
     pool = guards.around(torch.full((9, 2, *page, head_dim), torch.nan, dtype=dtype, device=device))
     pool = pool if layout == "NHD" else pool.transpose(2, 3)
@@ -25,18 +26,20 @@ def test_append_and_gather(run, device, guards, layout, dtype, page_size, heads,
         :, :heads, ::2
     ]
     pages = [8, 2, 5, 0, 7, 1, 3]
-    places = [pages[at // page_size] * page_size + at % page_size for at in range(7)]
+    slot_mapping = [pages[at // page_size] * page_size + at % page_size for at in range(7)]
     expected = pool.clone()
-    for token, place in enumerate(places):
-        expected[place // page_size, :, place % page_size] = torch.stack([k[token], v[token]])
+    for token, kv_slot in enumerate(slot_mapping):
+        expected[kv_slot // page_size, :, kv_slot % page_size] = torch.stack([k[token], v[token]])
 
     outside = [-1, 9 * page_size, -page_size - 1]
-    append.using(run)(k, v, torch.tensor(places + outside, device=device), pool[:, 0], pool[:, 1])
+    append.using(torch_or_triton)(
+        k, v, torch.tensor(slot_mapping + outside, device=device), pool[:, 0], pool[:, 1]
+    )
     assert_same_bits(pool, expected)
 
     pages = torch.tensor(pages, dtype=torch.int32, device=device)
     for length in 0, 7:
-        found = gather.using(run)(pool[:, 0], pool[:, 1], pages, length)
+        found = [gather(each, pages, length) for each in pool.unbind(1)]
         assert [x.tolist() for x in found] == [k[:length].tolist(), v[:length].tolist()]
 
 
@@ -63,16 +66,20 @@ def test_each_card_rounds_once(capability):
 
 
 @pytest.mark.parametrize(
-    ("value", "place", "saturates"),
+    ("value", "kv_slot", "saturates"),
     [(232.0, 1, False), (-234.0, 1, True), (torch.inf, 1, True), (1e4, -1, False)],
 )
 @pytest.mark.parametrize("which", [0, 1], ids=["k", "v"])
-def test_saturation_is_flagged_only_for_what_is_stored(run, device, which, value, place, saturates):
+def test_saturation_is_flagged_only_for_what_is_stored(
+    torch_or_triton, device, which, value, kv_slot, saturates
+):
     new = torch.ones(2, 2, 2, 8, device=device)
     new[which, 1, 1, 7] = value
     pool = torch.zeros(2, 1, 2, 2, 8, device=device).to(FP8)
     flag = torch.zeros((), dtype=torch.int32, device=device)
-    append.using(run)(*new, torch.tensor([0, place], device=device), *pool, 0.5, 0.5, flag)
+    append.using(torch_or_triton)(
+        *new, torch.tensor([0, kv_slot], device=device), *pool, 0.5, 0.5, flag
+    )
     assert flag == saturates
 
 
@@ -82,7 +89,7 @@ def test_saturation_is_flagged_only_for_what_is_stored(run, device, which, value
 )
 def test_offsets_past_32_bits(kernels, device, page, page_size, heads, head_dim, offset):
     """K and V interleave, as in FlashInfer's joint pool, in memory that is mostly never touched."""
-    token, run = heads * head_dim, kernels
+    token = heads * head_dim
     size = offset + 3 * page_size * token
     memory = torch.from_numpy(np.zeros(size, np.float16)) if device == "cpu" else None
     memory = torch.zeros(size, dtype=torch.half, device=device) if memory is None else memory
@@ -90,29 +97,33 @@ def test_offsets_past_32_bits(kernels, device, page, page_size, heads, head_dim,
     pools = [memory.as_strided(shape, strides, start) for start in (0, page_size * token)]
     k, v = torch.rand(2, 1, heads, head_dim, device=device).half() + 1
 
-    append.using(run)(k, v, torch.tensor([page * page_size], device=device), *pools)
+    append.using(kernels)(k, v, torch.tensor([page * page_size], device=device), *pools)
 
     assert torch.equal(memory[offset : offset + token], k.flatten())
     assert memory[offset - 2 * page_size * token :].count_nonzero() == 2 * token
     assert memory[: 2 * page_size * token].count_nonzero() == 0
-    found = gather.using(run)(*pools, torch.tensor([page], dtype=torch.int32, device=device), 1)
+    found = [gather(pool, torch.tensor([page], device=device).int(), 1) for pool in pools]
     assert torch.equal(torch.stack(found), torch.stack([k, v]))
 
 
 @pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8])
 @pytest.mark.parametrize(("heads", "k_dim", "v_dim"), [(1, 576, None), (1, 7, None), (3, 192, 128)])
-def test_latents_and_values_of_their_own_size(run, device, guards, heads, k_dim, v_dim, kv_dtype):
+def test_latents_and_values_of_their_own_size(
+    torch_or_triton, device, guards, heads, k_dim, v_dim, kv_dtype
+):
     def tokens_and_pool(dim):
         new = torch.randn(5, heads, dim + 8, device=device).to(kv_dtype).bfloat16()[..., :dim]
         return new, guards.around(torch.zeros(4, 2, heads, dim, device=device).to(kv_dtype))
 
     k, k_pages = tokens_and_pool(k_dim)
     v, v_pages = tokens_and_pool(v_dim) if v_dim else (None, None)
-    append.using(run)(k, v, torch.tensor([6, 7, 2, -1, 8], device=device), k_pages, v_pages)
+    append.using(torch_or_triton)(
+        k, v, torch.tensor([6, 7, 2, -1, 8], device=device), k_pages, v_pages
+    )
     if not v_dim:
         v, v_pages = k[..., :4], k_pages[..., :4]
-    found = gather.using(run)(
-        k_pages, v_pages, torch.tensor([3, 1], dtype=torch.int32, device=device), 3
-    )
+    found = [
+        gather(pool, torch.tensor([3, 1], device=device).int(), 3) for pool in (k_pages, v_pages)
+    ]
     assert [x.float().tolist() for x in found] == [k[:3].tolist(), v[:3].tolist()]
     assert k_pages.float().count_nonzero() == k[:3].count_nonzero()

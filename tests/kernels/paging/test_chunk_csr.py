@@ -11,7 +11,7 @@ from slotwise.kvcache.attention.backend import host_csr
     ("page_size", "chunk", "tokens_per_row"), [(4, 8, 1), (3, 33, 5), (1, 1, 2), (4, 2**31 - 1, 3)]
 )
 def test_each_query_lists_its_own_chunk(
-    run, device, guards, monkeypatch, page_size, chunk, tokens_per_row
+    torch_or_triton, device, guards, monkeypatch, page_size, chunk, tokens_per_row
 ):
     monkeypatch.setattr(chunk_csr, "_BLOCK", 8)
     lengths = [5, 0, 8, 9, 33, 35, 100, 0]
@@ -30,16 +30,16 @@ def test_each_query_lists_its_own_chunk(
     ]
     csr = tuple(array.to(device) for array in (indptr, indices, last_page_len))
     qo_indptr = guards.around(cut[0].clone())
-    write_chunk_csr.using(run)(csr, page_size, chunk, tuple(cut), qo_indptr)
+    write_chunk_csr.using(torch_or_triton)(csr, page_size, chunk, tuple(cut), qo_indptr)
     assert qo_indptr.tolist() == list(range(len(expected) + 1))
     wanted = host_csr(np.array([keys for _, keys in expected]), page_size)
     assert [cut[0].tolist(), cut[2].tolist()] == [array.tolist() for array in wanted]
     assert cut[1].tolist() == [page for pages, _ in expected for page in pages]
 
 
-def test_pages_that_do_not_fit_are_left_out(run, device, guards):
+def test_pages_that_do_not_fit_are_left_out(torch_or_triton, device, guards):
     indptr, last_page_len = host_csr(np.array([12]), page_size=4)
     csr = tuple(array.int().to(device) for array in (indptr, torch.arange(3), last_page_len))
     cut = [guards.around(torch.zeros(size, dtype=torch.int32, device=device)) for size in (4, 4, 3)]
-    write_chunk_csr.using(run)(csr, 4, 2**31 - 1, tuple(cut))
+    write_chunk_csr.using(torch_or_triton)(csr, 4, 2**31 - 1, tuple(cut))
     assert cut[1].tolist() == [0, 1, 2, 0]

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from slotwise.kernels.moe.fused_moe import Experts, LayerPass
-from slotwise.kernels.paging.append import append
-from slotwise.kernels.paging.gather import gather
-from slotwise.kernels.sampling.accept import Texts, accept
+from slotwise.kernels.moe.fused_moe import Experts, fused_moe
+from slotwise.kernels.paging.append import append, gather
+from slotwise.kernels.sampling.accept import InputBuffers, accept
 from slotwise.kernels.sampling.cutoff import find_cutoffs
 from slotwise.kernels.sampling.draft import draft
 from slotwise.kernels.sampling.sample import Draw, draw_tokens
@@ -41,7 +40,7 @@ def test_slots_of_an_arena(device):
     far = Experts(None, near.up, near.down._replace(weight=far_apart(near.down.weight)))
     states, chosen, weights = routed(FEW, torch.bfloat16, device, hidden=32)
     chosen[:, 1] = len(near.down.weight) - 1
-    assert torch.equal(*(compute(LayerPass, states, chosen, weights, each) for each in (far, near)))
+    assert torch.equal(*(compute(fused_moe, states, chosen, weights, each) for each in (far, near)))
 
 
 def test_pages_of_a_latent_pool(device):
@@ -49,16 +48,16 @@ def test_pages_of_a_latent_pool(device):
     latents = torch.randn(2, 1, 576, device=device).half()
     append(latents, None, torch.tensor([4, 5], device=device).int(), pool, None)
     assert torch.equal(pool[2], latents)
-    assert torch.equal(gather(pool, pool, torch.tensor([2], device=device).int(), 2)[0], latents)
+    assert torch.equal(gather(pool, torch.tensor([2], device=device).int(), 2), latents)
 
 
-def test_seats_of_a_history(device):
+def test_rows_of_a_history(device):
     def ints(*values):
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     history = torch.empty(2049, 1 << 20, dtype=torch.int32, device=device)
     history[2048, :3] = ints(5, 6, 7)
-    texts = Texts(ints([7, 0, 0]).long(), ints(3), ints(9), ints([-1]), ints(2048), history)
+    texts = InputBuffers(ints([7, 0, 0]).long(), ints(3), ints(9), ints([-1]), ints(2048), history)
     accept(texts, ints([5]).long(), ints(1).bool())
-    draft(history, texts.seats, texts.lengths, texts.inputs)
+    draft(history, texts.req_index, texts.lengths, texts.inputs)
     assert texts.inputs.tolist() == [[5, 6, 7]]

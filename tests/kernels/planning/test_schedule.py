@@ -6,6 +6,7 @@ import torch
 
 from slotwise.kernels.planning import schedule as schedule_kernel
 from slotwise.kernels.planning.schedule import Schedule, write_schedule, write_schedule_torch
+from slotwise.kvcache.attention import plan_layout
 from slotwise.kvcache.attention.plan_layout import cta_tile_q, fa2_plan_info, most_qo_tiles
 from slotwise.kvcache.attention.spec import Layer, LayerSpec
 from tests.conftest import EMULATED
@@ -255,7 +256,8 @@ def test_our_own_layout_has_flashinfers_tile_and_room_for_its_schedule():
         tile = cta_tile_q(layer, tokens * layer.group_size // batch)
         budget = 0 if request.no_split else 2 * request.sms // request.kv_heads
         tiles = most_qo_tiles(layer, batch, tokens, tile)
-        info, size, float_size = fa2_plan_info(layer, batch, tokens, tile, tiles, budget)
+        info, size = fa2_plan_info(layer, batch, tokens, tile, tiles, budget)
+        float_size = plan_layout._float_workspace(layer, info.s_offset, "meta").nbytes
         ours = written(write_schedule_torch, request, info)
         assert expected.items() <= schedule_entries(ours, info, batch).items(), request
         assert (ours[size:] == POISON).all()

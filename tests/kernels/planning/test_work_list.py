@@ -132,10 +132,12 @@ def test_random_batches_are_covered_once():
     ],
 )
 def test_the_kernel_writes_what_its_twin_does(
-    run, device, monkeypatch, lengths, queries, heads, options
+    torch_or_triton, device, monkeypatch, lengths, queries, heads, options
 ):
     monkeypatch.setattr(work_list, "_TILE_BLOCK", 8)
-    work = planned(write_work_list.using(run), lengths, queries, heads, 7, device, **options)
+    work = planned(
+        write_work_list.using(torch_or_triton), lengths, queries, heads, 7, device, **options
+    )
     check(work, lengths, queries)
     twin = planned(write_work_list_torch, lengths, queries, heads, 7, **options)
     assert torch.equal(work.workspace.cpu(), twin.workspace)
@@ -144,10 +146,12 @@ def test_the_kernel_writes_what_its_twin_does(
 @pytest.mark.parametrize(
     ("queries", "live"), [([2, 3, 9, 0], [2, 3, 0, 0]), ([2, -1, 3, 1], [2, 0, 0, 0])]
 )
-def test_requests_that_do_not_fit_count_as_padding(run, device, queries, live):
+def test_requests_that_do_not_fit_count_as_padding(torch_or_triton, device, queries, live):
     lengths = [300, 40, 200, 17]
     check(
-        planned(write_work_list.using(run), lengths, queries, 16, 7, device, num_tokens=8),
+        planned(
+            write_work_list.using(torch_or_triton), lengths, queries, 16, 7, device, num_tokens=8
+        ),
         lengths,
         live,
     )

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
-from slotwise.kernels.sampling.accept import NO_TOKEN, Texts, accept
+from slotwise.kernels.sampling.accept import NO_TOKEN, InputBuffers, accept
 from slotwise.kernels.sampling.draft import LONGEST_MATCH, draft
 
 
@@ -17,27 +17,27 @@ def looked_up(text, drafts):
     return length, (text[end + 1 :] * drafts)[:drafts]
 
 
-def in_seats(texts, seats, width):
+def history_of(texts, req_index, width):
     """What lies past a text's end is a token too, as a former request would leave."""
-    history = torch.ones(max(seats) + 1, width, dtype=torch.int32)
-    for text, seat in zip(texts, seats, strict=True):
-        history[seat, : len(text)] = torch.tensor(text)
+    history = torch.ones(max(req_index) + 1, width, dtype=torch.int32)
+    for text, index in zip(texts, req_index, strict=True):
+        history[index, : len(text)] = torch.tensor(text)
     return history
 
 
-def drafted(run, device, guards, texts, drafts):
-    seats = list(range(len(texts)))[::-1]
-    columns = (torch.tensor(each).int() for each in (seats, list(map(len, texts))))
-    history = in_seats(texts, seats, max(map(len, texts)))
+def drafted(torch_or_triton, device, guards, texts, drafts):
+    req_index = list(range(len(texts)))[::-1]
+    columns = (torch.tensor(each).int() for each in (req_index, list(map(len, texts))))
+    history = history_of(texts, req_index, max(map(len, texts)))
     inputs = guards.around(torch.full((len(texts), 1 + drafts), 77, device=device))
-    matches = draft.using(run)(
+    matches = draft.using(torch_or_triton)(
         *(guards.around(each.to(device)) for each in (history, *columns)), inputs
     )
     assert inputs[:, 0].eq(77).all()
     return list(zip(matches.tolist(), inputs[:, 1:].tolist(), strict=True))
 
 
-def test_drafts_follow_the_longest_match_and_then_the_latest(run, device, guards):
+def test_drafts_follow_the_longest_match_and_then_the_latest(torch_or_triton, device, guards):
     cases = [
         ([1, 2, 3, 4, 5, 9, 2, 6, 1, 2], (2, [3, 4, 5])),
         ([2, 3, 4, 5, 2, 6, 7, 8, 2], (1, [6, 7, 8])),
@@ -46,27 +46,31 @@ def test_drafts_follow_the_longest_match_and_then_the_latest(run, device, guards
         ([0] * 20, (LONGEST_MATCH, [0, 0, 0])),
     ]
     texts, expected = zip(*cases, strict=True)
-    assert drafted(run, device, guards, texts, 3) == list(expected)
+    assert drafted(torch_or_triton, device, guards, texts, 3) == list(expected)
 
 
 @pytest.mark.parametrize("drafts", [1, 5])
-def test_drafts_are_those_of_a_plain_search(run, device, guards, drafts):
+def test_drafts_are_those_of_a_plain_search(torch_or_triton, device, guards, drafts):
     rng = random.Random(drafts)
     sizes = (2, 2), (9, 2), (40, 3), (1024, 4), (1025, 30), (1026, 2), (2100, 5)
     texts = [rng.choices(range(vocabulary), k=length) for length, vocabulary in sizes]
-    assert drafted(run, device, guards, texts, drafts) == [looked_up(t, drafts) for t in texts]
+    assert drafted(torch_or_triton, device, guards, texts, drafts) == [
+        looked_up(t, drafts) for t in texts
+    ]
 
 
-def test_a_program_searches_several_blocks_where_there_are_too_few(run, device, guards):
+def test_a_program_searches_several_blocks_where_there_are_too_few(torch_or_triton, device, guards):
     rng = random.Random(0)
     texts = [rng.choices(range(9), k=length) for length in (5200, 2049, 3000)]
     with mock.patch("slotwise.kernels.sampling.draft._MAX_PARTS", 2):
-        assert drafted(run, device, guards, texts, 3) == [looked_up(text, 3) for text in texts]
+        assert drafted(torch_or_triton, device, guards, texts, 3) == [
+            looked_up(text, 3) for text in texts
+        ]
 
 
 @pytest.mark.parametrize(("draws", "keeps_history"), [(3, True), (1, True), (1, False)])
 def test_a_row_keeps_its_draws_up_to_a_wrong_draft_or_its_end(
-    run, device, guards, draws, keeps_history
+    torch_or_triton, device, guards, draws, keeps_history
 ):
     # Every row has the text [3, 4] and the drafts [5, 6].
     rows = [
@@ -82,18 +86,18 @@ def test_a_row_keeps_its_draws_up_to_a_wrong_draft_or_its_end(
         ([5, 6, 7], NO_TOKEN, 9, False, []),
     ]
     drawn, stops, max_lengths, active, kept = zip(*rows, strict=True)
-    kept, seats = [each[:draws] for each in kept], list(range(len(rows)))[::-1]
-    history = in_seats([[3, 4]] * len(rows), seats, 5).to(device) if keeps_history else None
+    kept, req_index = [each[:draws] for each in kept], list(range(len(rows)))[::-1]
+    history = history_of([[3, 4]] * len(rows), req_index, 5).to(device) if keeps_history else None
     stop_tokens = [[NO_TOKEN] * 15 + [stop] for stop in stops]
-    columns = [2] * len(rows), max_lengths, stop_tokens, seats
-    texts = Texts(
+    columns = [2] * len(rows), max_lengths, stop_tokens, req_index
+    texts = InputBuffers(
         torch.tensor([[4, 5, 6]] * len(rows), device=device),
         *(torch.tensor(column, dtype=torch.int32, device=device) for column in columns),
         history,
     )
     texts = guards.around_all(texts)
     drawn = torch.tensor(drawn, device=device)[:, :draws].contiguous()
-    accepted = accept.using(run)(texts, drawn, torch.tensor(active, device=device))
+    accepted = accept.using(torch_or_triton)(texts, drawn, torch.tensor(active, device=device))
 
     assert accepted.tokens.tolist() == [(each + [NO_TOKEN] * draws)[:draws] for each in kept]
     assert accepted.counts.tolist() == list(map(len, kept))
@@ -102,4 +106,4 @@ def test_a_row_keeps_its_draws_up_to_a_wrong_draft_or_its_end(
     assert texts.lengths.tolist() == list(map(len, longer))
     assert texts.inputs.tolist() == [[text[-1], 5, 6] for text in longer]
     if keeps_history:
-        assert texts.history.tolist() == in_seats(longer, seats, 5).tolist()
+        assert texts.history.tolist() == history_of(longer, req_index, 5).tolist()
