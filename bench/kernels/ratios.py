@@ -27,11 +27,15 @@ def rows(cases):
 
 
 def against(ours, peer):
-    """A target is met or missed only if the middle halves of both sides' rounds agree."""
     theirs, target = peer["stats"], peer["extra_info"]["target"]
     text = f"{peer['params']['side']} {rounded(ours['median'] / theirs['median'])}x"
+    return text if target is None else f"{text} (≤ {target:.3g}: {verdict(ours, peer)})"
+
+
+def verdict(ours, peer):
+    """A target is met or missed only if the middle halves of both sides' rounds agree."""
+    theirs, target = peer["stats"], peer["extra_info"]["target"]
     if target is None:
-        return text
+        return ""
     best, worst = ours["q1"] / theirs["q3"], ours["q3"] / theirs["q1"]
-    verdict = "met" if worst <= target else "missed" if best > target else "inconclusive"
-    return f"{text} (≤ {target:.3g}: {verdict})"
+    return "met" if worst <= target else "missed" if best > target else "inconclusive"

@@ -7,11 +7,9 @@ import torch
 from bench.compare import OURS
 from bench.kernels.batches import PagedBatch
 from bench.kernels.setting import CALLS, HEADS, ROUNDS, each_mode, sides
-from bench.peers import DTYPE, PAGE_SIZE, FastPlanned, HostScheduler, pinned
+from bench.peers import PAGE_SIZE, FastPlanned, HostScheduler, pinned
 from slotwise.kernels.launch import ceil_div
-from slotwise.kvcache import FlashInferKvMetadata, LayerSpec, PagedKvCache
-from slotwise.kvcache.attention.spec import Layer
-from slotwise.kvcache.cache import parts_of
+from slotwise.kvcache import FlashInferKvMetadata, PagedKvCache
 
 BATCHES = 1, 32, 256
 SHAPES = [{"batch": n, "kv_len": 4096, "spread": "random"} | HEADS for n in BATCHES]
@@ -121,12 +119,10 @@ def stepping_cache(rows, length, room, heads, device):
     pages = rows * ceil_div(longest, PAGE_SIZE)
     cache = PagedKvCache(1, kv_heads, head_dim, pages, PAGE_SIZE, rows, longest, device=device)
     cache.step({cache.acquire(row).request_id: length for row in range(rows)})
-    layer = Layer(LayerSpec(kv_heads, head_dim), qo_heads, PAGE_SIZE, DTYPE, DTYPE, "NHD")
-    _, pool = parts_of(cache)
 
     def step():
         taken = cache.decode_step()
-        pool.attention.prepare(taken._batches[0], layer)  # as the first `attend` would
+        taken.plan(0, qo_heads)  # as the first `attend` would
         return taken
 
     return step, step().metadata

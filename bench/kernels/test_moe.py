@@ -16,7 +16,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 from bench.compare import OURS
 from bench.kernels.setting import CALLS, COPIES, GPU_PATH, sides
 from slotwise.kernels.moe.activation import Activation
-from slotwise.kernels.moe.fused_moe import Experts, LayerPass, LayerPassTorch
+from slotwise.kernels.moe.fused_moe import Experts, fused_moe, fused_moe_torch
 from slotwise.kernels.moe.unpack import FOUR_BIT
 from tests.conftest import HAS_GPU
 from tests.kernels.moe.quantised import random_matrices
@@ -43,12 +43,8 @@ class Layer:
         parts = (part for matrices in self.experts for part in matrices if torch.is_tensor(part))
         self.nbytes = len(first.unique()) * sum(part[0].nbytes for part in parts)
 
-    def compute(
-        self, states, chosen, weights, layer_pass=LayerPass if GPU_PATH else LayerPassTorch
-    ):
-        layer = layer_pass(states, chosen, self.count, self.experts, Activation())
-        layer.run()
-        return layer.sum(weights)
+    def compute(self, states, chosen, weights, layer=fused_moe if GPU_PATH else fused_moe_torch):
+        return layer(states, chosen, weights, self.experts, self.count, Activation())
 
     def grouped_mm(self):
         gate, up, down = (matrices.weight for matrices in self.experts)
@@ -65,7 +61,7 @@ class Layer:
 
     def is_right(self, out):
         last = self.routings[-1]
-        expected = self.compute(self.states.float(), last, self.weights, LayerPassTorch)
+        expected = self.compute(self.states.float(), last, self.weights, fused_moe_torch)
         return (out - expected).norm() < 0.02 * expected.norm()
 
 

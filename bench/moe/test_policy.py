@@ -11,9 +11,9 @@ from bench.compare import OURS, compare
 from bench.moe import workload
 from bench.rehearsal import sized
 from slotwise.rdma import ExpertCache
-from slotwise.rdma.expert_cache.eviction import Eviction
+from slotwise.rdma.expert_cache.cache import EvictionPolicy
 from slotwise.serving import load_model
-from slotwise.serving.moe.streamed_experts import guess_width
+from slotwise.serving.moe.cached_experts import guess_width
 from tests.rdma.scripted_client import ScriptedClient
 
 PROMPTS, STEPS = sized((8, 32), (2, 8))
@@ -22,21 +22,21 @@ WIDTH = guess_width(TOP_K, EXPERTS)
 pytestmark = [pytest.mark.hub, pytest.mark.sweep]
 
 
-class Lru(Eviction):
+class Lru(EvictionPolicy):
     def visit(self, layer, experts):
-        self._heat[layer, list(experts)] = self._heat.max() + 1
+        self._use_counts[layer, list(experts)] = self._use_counts.max() + 1
 
-    def worth(self):
-        return self._heat
+    def scores(self):
+        return self._use_counts
 
 
-class Frequency(Eviction):
-    def worth(self):
-        return self._heat
+class Frequency(EvictionPolicy):
+    def scores(self):
+        return self._use_counts
 
 
 DEFAULT = "frequency over distance"
-POLICIES = {"LRU": Lru, "frequency": Frequency, DEFAULT: Eviction}
+POLICIES = {"LRU": Lru, "frequency": Frequency, DEFAULT: EvictionPolicy}
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from transformers import AttentionInterface
 from bench.compare import timed
 from bench.peers import PAGE_SIZE, recorded
 from slotwise.kernels.paging.append import append
-from slotwise.serving.hf.trial import cache_argument
+from slotwise.serving.hf.inspection import cache_argument
 
 IMPLEMENTATION = "host-scheduled"
 

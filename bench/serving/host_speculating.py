@@ -7,7 +7,7 @@ from bench.peers import PAGE_SIZE, FastPlanned, StepInputs, pinned
 from bench.serving.host_scheduled import HostScheduledDecoder
 from bench.serving.llama import HEADS
 from slotwise.kernels.launch import ceil_div
-from slotwise.kernels.sampling.accept import NO_TOKEN, Texts, accept
+from slotwise.kernels.sampling.accept import NO_TOKEN, InputBuffers, accept
 from slotwise.kernels.sampling.draft import draft
 
 
@@ -62,30 +62,30 @@ class HostSpeculatingDecoder(HostScheduledDecoder):
             return torch.full((batch, *shape), value, dtype=torch.int32, device=model.device)
 
         self._final_length = final = prompt_length + 1 + steps
-        seats = torch.arange(batch, dtype=torch.int32, device=model.device)
-        columns = filled(2), filled(final), filled(NO_TOKEN, 1), seats, filled(0, final)
-        self._texts = Texts(filled(0, 1 + drafts).long(), *columns)
+        req_index = torch.arange(batch, dtype=torch.int32, device=model.device)
+        columns = filled(2), filled(final), filled(NO_TOKEN, 1), req_index, filled(0, final)
+        self._buffers = InputBuffers(filled(0, 1 + drafts).long(), *columns)
         self._lengths = pinned(batch)
         super().__init__(VerifyScheduler(batch, final, 1 + drafts, model.device), model, steps)
 
     def _start(self, prompts, first_tokens):
-        texts, length = self._texts, prompts.shape[1] + 1
-        texts.history[:, :length] = torch.cat([prompts, first_tokens[:, None]], 1)
-        texts.inputs[:, 0] = first_tokens
-        texts.lengths.fill_(length)
+        buffers, length = self._buffers, prompts.shape[1] + 1
+        buffers.history[:, :length] = torch.cat([prompts, first_tokens[:, None]], 1)
+        buffers.inputs[:, 0] = first_tokens
+        buffers.lengths.fill_(length)
         self._lengths.fill_(length)
-        draft(texts.history, texts.seats, texts.lengths, texts.inputs)
+        draft(buffers.history, buffers.req_index, buffers.lengths, buffers.inputs)
 
     def _decode(self):
         lengths = self._lengths.numpy()
         while lengths.min() < self._final_length:
             self._scheduler.step(lengths - 1)
             self._replay()
-            self._lengths.copy_(self._texts.lengths)
-        return self._texts.history[:, -1 - self._steps :].tolist()
+            self._lengths.copy_(self._buffers.lengths)
+        return self._buffers.history[:, -1 - self._steps :].tolist()
 
     def _step(self):
-        texts = self._texts
-        drawn = self._logits(texts.inputs.flatten()).argmax(-1).view_as(texts.inputs)
-        accept(texts, drawn, texts.lengths < texts.max_lengths)
-        draft(texts.history, texts.seats, texts.lengths, texts.inputs)
+        buffers = self._buffers
+        drawn = self._logits(buffers.inputs.flatten()).argmax(-1).view_as(buffers.inputs)
+        accept(buffers, drawn, buffers.lengths < buffers.max_lengths)
+        draft(buffers.history, buffers.req_index, buffers.lengths, buffers.inputs)

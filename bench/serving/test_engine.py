@@ -22,11 +22,9 @@ from bench.rehearsal import sized
 from bench.serving import workloads
 from bench.serving.workloads import prose, smollm2, throughput
 from slotwise.serving import Engine
-from slotwise.serving.hf.attention import run_paged
-from slotwise.serving.hf.inspection import kv_shape
+from slotwise.serving.hf.attention import StepAttention, run_paged
+from slotwise.serving.hf.inspection import cache_argument, inspect_model
 from slotwise.serving.hf.pool import new_pool
-from slotwise.serving.hf.step_attention import StepAttention
-from slotwise.serving.hf.trial import cache_argument
 from tests.serving.tiny import random_prompts, tiny_model
 
 PADDED, BATCHED = "padded `generate()`", "`generate_batch`"
@@ -114,7 +112,8 @@ def test_fp8_perplexity(report):
     def paged_loss(kv_dtype, window):
         cache = new_pool(model, num_pages=width // 16, kv_dtype=kv_dtype)
         cache.acquire(0)
-        attend = StepAttention(cache.step({0: width}), kv_shape(model), cache.dtype)
+        info = inspect_model(model)
+        attend = StepAttention(cache.step({0: width}), info.layers, info.expansions, cache.dtype)
         return run_paged(model.config, attend, partial(stock_loss, window))
 
     def perplexity(loss):

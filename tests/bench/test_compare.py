@@ -78,7 +78,7 @@ def test_running_again_cannot_turn_a_miss_into_a_pass(tmp_path):
     assert figures.on_one_machine(result).endswith(row)
 
 
-def test_runs_of_other_code_stay_in_the_file_and_are_mentioned(tmp_path, monkeypatch):
+def test_runs_of_other_code_stay_in_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(result_files, "ROOT", tmp_path)
     invoke(tmp_path, 0.5)
     (tmp_path / "rdma").mkdir()
@@ -86,4 +86,4 @@ def test_runs_of_other_code_stay_in_the_file_and_are_mentioned(tmp_path, monkeyp
     result = invoke(tmp_path, 1.5)
     assert [each["figures"][0]["runs"] for each in result["invocations"]] == [[0.5], [1.5]]
     assert current_figures(result)[0].runs == [1.5]
-    assert "of other code or versions: 1." in figures.on_one_machine(result)
+    assert "|1.5x: 1.5 vs 1 MiB/s|1|" in figures.on_one_machine(result)

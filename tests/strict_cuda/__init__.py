@@ -1,4 +1,4 @@
-"""CPU tensors that claim to be on CUDA, and are held to its rules: see docs/strict-device.md."""
+"""CPU tensors that claim to be on CUDA, and are held to its rules: see CONTRIBUTING.md."""
 
 from .device import strict_device
 from .report import Fault

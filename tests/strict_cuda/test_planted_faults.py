@@ -15,7 +15,7 @@ from slotwise.kernels import launch
 from slotwise.kvcache import DecodeGraph, transfer
 from slotwise.kvcache.attention import backend, fa2, selector
 from slotwise.serving import Engine
-from slotwise.serving.engine.transfer import Download
+from slotwise.serving.engine.input_batch import AsyncOutput
 from tests.kvcache.flashinfer_harness import Layers, flashinfer_cache, load
 from tests.kvcache.reference import fill, make_cache
 from tests.serving.tiny import random_prompts, tiny_model
@@ -85,7 +85,7 @@ def test_uploads_through_one_pinned_buffer(strict_cuda):
 def test_tokens_that_are_read_before_their_copy_ends(strict_cuda, monkeypatch):
     engine = Engine(tiny_model(device=SECOND), num_pages=8, max_batch=1, capture=False)
     engine.generate(random_prompts(3), 2)
-    monkeypatch.setattr(Download, "wait", lambda download: download._on_host.numpy())
+    monkeypatch.setattr(AsyncOutput, "_wait", lambda output: None)
     with strict_cuda.expecting("numpy does not wait"):
         engine.generate(random_prompts(4), 2)
 

@@ -59,7 +59,7 @@ def emulated_slotwise(*, seed: int = 0, fair: bool = False) -> Iterator[None]:
     with emulated_gpu(seed=seed, fair=fair):
         from slotwise.kernels import launch
         from slotwise.kvcache import graph, transfer
-        from slotwise.kvcache.attention import csr_attention, functional
+        from slotwise.kvcache.attention import functional, selector
 
         real_choose = launch.choose
 
@@ -69,7 +69,7 @@ def emulated_slotwise(*, seed: int = 0, fair: bool = False) -> Iterator[None]:
         with (
             replaced_throughout("slotwise", launch.choose, choose),
             replaced_throughout("slotwise", transfer.capturing, graphs.capturing),
-            replaced_throughout("slotwise", csr_attention.runs_flashinfer, lambda device: True),
+            replaced_throughout("slotwise", selector.runs_flashinfer, lambda device: True),
             replaced_throughout("slotwise", graph.recorder_for, lambda device: _Recorder()),
         ):
             functional._attention.cache_clear()  # it remembers which backend a device has
