@@ -1,8 +1,7 @@
 """Experts, weights and LoRA adapters, streamed over RDMA or TCP into registered memory."""
 
 from slotwise.rdma.client.expert_client import ExpertClient
-from slotwise.rdma.client.region import Region
-from slotwise.rdma.client.transfer import Transfer
+from slotwise.rdma.client.transfer import Region, Transfer
 from slotwise.rdma.client.weight_client import WeightClient
 from slotwise.rdma.errors import PeerError
 from slotwise.rdma.expert_cache.cache import ExpertCache

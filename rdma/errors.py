@@ -1,12 +1,12 @@
-"""What a peer can do wrong."""
+"""The errors that clients and servers raise."""
 
 
 class PeerError(Exception):
-    """The base of every refusal, time-out and protocol fault."""
+    """The base of every refusal, timeout and protocol error."""
 
 
 class LinkLost(PeerError):
-    """The connection broke or went silent. Connecting again may mend it."""
+    """The connection broke or went silent. Reconnecting may fix it."""
 
 
 class HungUp(LinkLost):
@@ -14,7 +14,7 @@ class HungUp(LinkLost):
 
 
 class Refused(LinkLost):
-    """The server said why it turns this client away. It may admit it later, or a replica now."""
+    """The server refused this client and gave a reason. A replica, or a later try, may work."""
 
 
 class NotServed(PeerError, ValueError):

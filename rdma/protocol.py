@@ -1,6 +1,6 @@
-"""The bytes of the peer protocol, as docs/formats.md specifies them.
+"""The wire protocol, as docs/formats.md specifies it. It extends Metrale Engine's.
 
-Decoders take a `read(count)` function and check every count before they read what it counts.
+Decoders take a `read(count)` function and check each length before they read that much.
 """
 
 import io
@@ -26,7 +26,7 @@ MAX_TRAFFIC_CLASS, MAX_SERVICE_LEVEL = 255, 15
 MAX_MODEL_NAME = 8192
 MAX_EXPERT_MANIFEST = 16 << 20
 MAX_WEIGHT_MANIFEST = 256 << 20
-MAX_OFFER = 4096  # room that a manifest leaves for its server's offer, beside the checksums
+MAX_OFFER = 4096  # bytes that a manifest leaves for its server's offer, not counting checksums
 
 OK, REFUSED = b"\x00", b"\x01"
 LENGTH = struct.Struct("<I")
@@ -34,7 +34,7 @@ RECORD_REQUEST = struct.Struct("<II")  # layer, expert
 SPAN_REQUEST = struct.Struct("<IQI")  # shard, offset, length
 RAIL_REQUEST = struct.Struct("<16sBB")  # the client's GID, traffic class, service level
 GOODBYE = (0xFFFFFFFF, 0xFFFFFFFF)
-# Its first byte is no mode, and its first four are no name's length, so either server can tell it.
+# Its first byte is not a mode, nor its first four a name's length, so both servers recognise it.
 STATUS_REQUEST = b"\xff\xffSTATUS"
 REFUSAL_START = b'{"slotwise_refusal":'
 _QUEUE_PAIR = struct.Struct("<II16s")
@@ -67,14 +67,14 @@ class RailOffer(msgspec.Struct, frozen=True, omit_defaults=True):
 class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a slotwise server adds to every manifest, under the key `slotwise`."""
 
-    rails: list[RailOffer | None]  # None keeps the place of a rail that is down
+    rails: list[RailOffer | None]  # None stands for a rail that is down
     stamp: str  # changes when files change in a way that the manifest would not show
-    digest: str = ""  # of samples of files that carry no checksums; the same for every copy
-    piece_bytes: Annotated[int, Meta(ge=1)] | None = None  # the longest region
+    digest: str = ""  # a hash of samples of files that carry no checksums; equal for all copies
+    piece_bytes: Annotated[int, Meta(ge=1)] | None = None  # the largest memory region
     checksums: bytes = b""  # for those files: a CRC-32 of each record, or each block of a tensor
 
 
-class _Offered(msgspec.Struct):
+class _ManifestWithOffer(msgspec.Struct):
     slotwise: Offer | None = None
 
 
@@ -127,7 +127,7 @@ class VerbsServerParams(VerbsClientParams):
 
 
 def decode(decoder: Callable[[Reader], T], data: bytes) -> T:
-    """Run `decoder` over exactly `data`."""
+    """Runs `decoder`, which must consume exactly `data`."""
     stream = io.BytesIO(data)
 
     def read(count: int) -> bytes:
@@ -137,8 +137,8 @@ def decode(decoder: Callable[[Reader], T], data: bytes) -> T:
         return piece
 
     value = decoder(read)
-    if spare := len(data) - stream.tell():
-        raise PeerError(f"{spare} stray bytes follow the message")
+    if extra := len(data) - stream.tell():
+        raise PeerError(f"{extra} stray bytes follow the message")
     return value
 
 
@@ -183,7 +183,7 @@ def read_ack(read: Reader) -> None:
 
 
 def read_frame(read: Reader, limit: int, what: str) -> bytes:
-    """The body of a server's frame. That of a refusal is one byte shorter than its length says."""
+    """The body of a server's frame. A refusal's is one byte shorter than its length says."""
     length = _read_length(read, limit, f"{what}'s length")
     start = read(min(length - 1, len(REFUSAL_START)))
     return start + read(length - len(start) - (start == REFUSAL_START))
@@ -197,7 +197,7 @@ def encode_model_request(name: str) -> bytes:
 
 
 def read_model_request(read: Reader) -> str | None:
-    """None if the status is asked for instead."""
+    """Returns None if the client asks for the status instead."""
     if _asks_for_status(start := read(LENGTH.size), read):
         return None
     length = _read_length(io.BytesIO(start).read, MAX_MODEL_NAME, "model name's length")
@@ -208,7 +208,7 @@ def read_model_request(read: Reader) -> str | None:
 
 
 def read_mode(read: Reader) -> int | None:
-    """None if the status is asked for instead."""
+    """Returns None if the client asks for the status instead."""
     return None if _asks_for_status(start := read(1), read) else start[0]
 
 
@@ -219,8 +219,8 @@ def encode_manifest(body: bytes, offer: Offer) -> list[bytes | memoryview]:
 
 
 def decode_offer(manifest: bytes) -> Offer | None:
-    """The offer in a manifest; None from an upstream server."""
-    offer = decode_json(manifest, _Offered).slotwise
+    """The offer in a manifest; None from a Metrale Engine server."""
+    offer = decode_json(manifest, _ManifestWithOffer).slotwise
     if offer and len(offer.rails) > MAX_RAILS:
         raise PeerError(f"the manifest offers {len(offer.rails)} rails, over {MAX_RAILS}")
     return offer
@@ -229,8 +229,8 @@ def decode_offer(manifest: bytes) -> Offer | None:
 def decode_json(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as fault:
-        raise PeerError(f"the manifest is not valid: {fault}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise PeerError(f"the manifest is not valid: {error}") from None
 
 
 def _asks_for_status(start: bytes, read: Reader) -> bool:
@@ -251,5 +251,5 @@ def _read_length(read: Reader, limit: int, what: str) -> int:
 def _pack(layout: struct.Struct, *fields: int | bytes) -> bytes:
     try:
         return layout.pack(*fields)
-    except struct.error as fault:
-        raise ValueError(f"{fields} does not fit the wire format: {fault}") from None
+    except struct.error as error:
+        raise ValueError(f"{fields} does not fit the wire format: {error}") from None

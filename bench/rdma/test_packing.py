@@ -11,8 +11,7 @@ import pytest
 
 from bench.compare import OURS, compare
 from bench.rehearsal import rehearsing
-from slotwise.rdma.pack.checkpoint import Checkpoint
-from slotwise.rdma.pack.hub import model_folder
+from slotwise.rdma.pack.checkpoint import Checkpoint, model_folder
 from slotwise.rdma.store.expert_store import ExpertStore
 from tests.rdma.samples import floats_model
 

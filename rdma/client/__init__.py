@@ -1,1 +1,1 @@
-"""Clients, which read into the caller's memory."""
+"""The clients, which read experts and weights into the caller's memory."""

@@ -1,4 +1,4 @@
-"""What both clients do: reach their servers, and check that they make up one store or model."""
+"""What both clients share: dialling their servers, checking that those agree, and checksums."""
 
 import hashlib
 import logging
@@ -7,37 +7,38 @@ import ssl
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from typing import Generic, Self, TypeVar
 
 import numpy as np
 
-from slotwise.rdma.client.dialer import Dialer, Greeting, Options, Tier
+from slotwise.rdma.client.dialer import ClientHooks, ClientOptions, Dialer, ServerHello
 from slotwise.rdma.client.read_loop import ReadLoop
+from slotwise.rdma.client.replica import Replica
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, Mismatch, NoVerbs, PeerError, Refused
 from slotwise.rdma.store.shards import WHOLE, Shard
 from slotwise.rdma.transport.address import Address
-from slotwise.rdma.transport.channel import Deadline, check_tls
-from slotwise.rdma.transport.link import Link, Read
+from slotwise.rdma.transport.channel import Deadline
+from slotwise.rdma.transport.link import Block, Read
 from slotwise.rdma.transport.memory import Memory
-from slotwise.rdma.transport.verbs.devices import Device, open_devices
-from slotwise.rdma.transport.verbs.rail_spec import parse_rails
+from slotwise.rdma.transport.tls import check_tls
+from slotwise.rdma.transport.verbs.devices import Devices, open_devices, parse_rails
 
-Manifest = TypeVar("Manifest")
+ManifestT = TypeVar("ManifestT")
 TRANSPORTS = ("auto", "verbs", "tcp")
 log = logging.getLogger("slotwise.rdma")
 
 
-class Client(Tier, Generic[Manifest]):
+class Client(ClientHooks, Generic[ManifestT]):
     """`transport` is "verbs", or "tcp" if any server is read that way.
 
     `fallback_reason` says why "auto" did not get verbs. `stamp` changes whenever files that carry
     no checksums do, and is None if the server cannot tell.
     """
 
-    manifest: Manifest
+    manifest: ManifestT
 
     def __init__(
         self,
@@ -48,7 +49,7 @@ class Client(Tier, Generic[Manifest]):
         tls: ssl.SSLContext | None,
         outage_timeout: float = 0,
     ) -> None:
-        from slotwise.rdma.client.crc import is_intact  # a server's host has no zlib-ng
+        from zlib_ng import zlib_ng  # a server's host imports this module, and has no zlib-ng
 
         if transport not in TRANSPORTS:
             raise ValueError(f"transport is one of {', '.join(TRANSPORTS)}, not {transport!r}")
@@ -58,39 +59,38 @@ class Client(Tier, Generic[Manifest]):
             raise ValueError(f"outage_timeout is a number of seconds, not {outage_timeout!r}")
         check_tls(tls, server=False)
         self.address = ",".join(map(str, addresses))
-        self._is_intact = is_intact
-        self._devices: list[Device] = []
-        self._devices_lock = threading.Lock()  # pyverbs crashes on a device that is closed
-        self._admitted: dict[str, Greeting] = {}
-        self._admitted_lock = threading.Lock()
+        self._zlib = zlib_ng
+        self._hellos: dict[str, ServerHello] = {}  # of each admitted server
+        self._hellos_lock = threading.Lock()
+        self._devices, no_devices_reason = self._open_devices(transport, rails)
         with ExitStack() as on_failure:
-            on_failure.callback(self._close_devices)
-            reason = self._open_devices(transport, rails)
-            options = Options(transport == "auto", timeout, tls, self._devices, bool(rails), reason)
-            dialers = [Dialer(address, self, options) for address in addresses]
-            links = _dial_all(dialers, timeout, on_failure)
-            _check_coverage(links)
-            reached = [dialer for dialer in dialers if dialer.shard]
-            # One server's checksums serve for the replicas that offer none.
-            greetings = (self._admitted[dialer.name] for dialer in reached)
-            greeting = max(greetings, key=lambda each: bool(each.checksums))
-            self.manifest, self.stamp = greeting.manifest, _stamp(greeting)
-            self._take_checksums(greeting.checksums)
-            self.transport = "tcp" if any(d.transport == "tcp" for d in reached) else "verbs"
-            self.fallback_reason = next(filter(None, (d.fallback_reason for d in reached)), None)
-            self._close_idle_devices(dialers)
-            self._loop = ReadLoop(
-                links,
-                self._num_experts(),
-                self._close_devices,
+            on_failure.callback(self._devices.close)
+            options = ClientOptions(
+                self.address,
                 timeout,
                 outage_timeout,
-                self.address,
+                tls,
+                self._devices,
+                devices_were_named=bool(rails),
+                may_fall_back=transport == "auto",
+                no_devices_reason=no_devices_reason,
             )
+            replicas = [Replica(Dialer(address, self, options)) for address in addresses]
+            _dial_all(replicas, timeout, on_failure)
+            _check_coverage(replicas)
+            reached = [replica.dialer for replica in replicas if replica.link]
+            # One server's checksums also cover the replicas that offer none.
+            hello = max((self._hellos[d.name] for d in reached), key=lambda h: bool(h.checksums))
+            self.manifest, self.stamp = hello.manifest, _stamp(hello)
+            self._set_checksums(hello.checksums)
+            self.transport = "tcp" if any(d.transport == "tcp" for d in reached) else "verbs"
+            self.fallback_reason = next(filter(None, (d.fallback_reason for d in reached)), None)
+            self._close_idle_devices(reached, all_reached=len(reached) == len(replicas))
+            self._loop = ReadLoop(replicas, hello.num_experts, options, self._devices.close)
             on_failure.pop_all()
 
     def close(self) -> None:
-        """Fail unfinished reads and release the connections. Buffers keep their bytes."""
+        """Fails unfinished reads and releases the connections. Buffers keep their bytes."""
         self._loop.close()
 
     def __enter__(self) -> Self:
@@ -100,96 +100,104 @@ class Client(Tier, Generic[Manifest]):
         self.close()
 
     @abstractmethod
-    def _take_checksums(self, checksums: bytes) -> None:
-        """Those that a server offered, which may be none."""
+    def _set_checksums(self, checksums: bytes) -> None:
+        """Takes the checksums that a server offered, which may be empty."""
 
-    def _num_experts(self) -> int:
-        """Into how many parts shards may cut each region."""
-        return 1
-
-    def _admit(self, name: str, greeting: Greeting) -> None:
-        with self._admitted_lock:
-            others = {other: known for other, known in self._admitted.items() if other != name}
-            for place, (other, known) in enumerate(others.items()):
-                # The rest have been found equal to the first.
-                cause = None if place else self._difference(known.manifest, greeting.manifest)
-                if cause := cause or _misfit(known, greeting):
+    def _admit(self, name: str, hello: ServerHello) -> None:
+        with self._hellos_lock:
+            others = {other: known for other, known in self._hellos.items() if other != name}
+            for index, (other, known) in enumerate(others.items()):
+                # The other manifests have been compared with the first already.
+                cause = None if index else self._manifest_difference(known.manifest, hello.manifest)
+                if cause := cause or _offer_difference(known, hello):
                     raise Mismatch(f"{other} and {name} {cause}")
-            self._admitted[name] = greeting
+            self._hellos[name] = hello
 
-    def _open_devices(self, transport: str, rails: Sequence[str]) -> str | None:
-        """Returns why "auto" has none."""
+    def _open_devices(self, transport: str, rails: Sequence[str]) -> tuple[Devices, str | None]:
+        """The devices, and the reason if "auto" found none."""
         specs = parse_rails(rails)
         try:
-            self._devices += [] if transport == "tcp" else open_devices(specs)
-        except NoVerbs as fault:
+            return Devices() if transport == "tcp" else open_devices(specs), None
+        except NoVerbs as error:
             if transport == "verbs":
-                raise PeerError(f"{self.address}: {fault}") from None
-            return str(fault)
-        return None
+                raise PeerError(f"{self.address}: {error}") from None
+            return Devices(), str(error)
 
-    def _close_idle_devices(self, dialers: list[Dialer]) -> None:
-        """Memory is pinned once for each device. What is down now may need any of them later."""
-        verbs = [dialer for dialer in dialers if dialer.shard and dialer.transport == "verbs"]
+    def _close_idle_devices(self, reached: list[Dialer], all_reached: bool) -> None:
+        """Memory is pinned once a device. But a server or rail that is down may need any later."""
+        verbs = [dialer for dialer in reached if dialer.transport == "verbs"]
         all_up = all(sum(map(bool, dialer.rails)) == dialer.possible_rails for dialer in verbs)
-        if not verbs or (all_up and all(dialer.shard for dialer in dialers)):
+        if not verbs or (all_up and all_reached):
             for device in {*self._devices}.difference(*(dialer.rails for dialer in verbs)):
                 self._devices.remove(device)
                 device.close()
 
     def _register(self, buffer: object) -> Memory:
-        with self._devices_lock:
+        with self._devices.lock:
             self._loop.check_running()
             return Memory(buffer, self._devices)
 
     def _read_once(self, buffer: object, reads: Callable[[Memory], Iterable[Read]]) -> None:
-        """Fill a buffer that is registered for this transfer only."""
+        """Fills a buffer that is registered for this transfer only."""
         memory = self._register(buffer)
         with closing(memory):
-            transfer = Transfer(self._loop, list(reads(memory)), spoil=None, prefetch=False)
+            transfer = Transfer(self._loop, list(reads(memory)), invalidate=None, prefetch=False)
             try:
                 self._loop.submit([transfer])
                 transfer.wait()
             finally:
-                if transfer._running():  # after Ctrl-C, what is in flight must land first
+                if transfer._running():  # after Ctrl-C, the reads in flight must end first
                     transfer._abandon()
                     with suppress(PeerError):
                         transfer.wait()
 
-    def _close_devices(self) -> None:
-        with self._devices_lock:
-            while self._devices:
-                self._devices.pop().close()
+    def _is_intact(self, read: Read) -> bool:
+        """Whether each block of a completed read has the right CRC-32."""
+        memory, shift, blocks = read.memory.bytes, read.target - read.source, read.blocks
+        for start, end, checksum in self._merge_blocks(blocks) if len(blocks) > 1 else blocks:
+            if self._zlib.crc32(memory[start + shift : end + shift]) != checksum:
+                return False
+        return True
+
+    def _merge_blocks(self, blocks: Sequence[Block]) -> list[Block]:
+        """Adjacent blocks are checked as one, since each `crc32` call must reacquire the GIL."""
+        merged: list[Block] = []
+        for start, end, checksum in blocks:
+            if merged and merged[-1][1] == start:
+                first, _, before = merged[-1]
+                merged[-1] = first, end, self._zlib.crc32_combine(before, checksum, end - start)
+            else:
+                merged.append((start, end, checksum))
+        return merged
 
 
-def _dial_all(
-    dialers: list[Dialer], timeout: float, on_failure: ExitStack
-) -> dict[Dialer, Link | LinkLost]:
-    """All at once, so that servers that are down cost one timeout between them."""
+def _dial_all(replicas: list[Replica], timeout: float, on_failure: ExitStack) -> None:
+    """Dials all servers at once, so that those that are down cost one timeout between them."""
 
-    def dial(dialer: Dialer, deadline: Deadline) -> Link | LinkLost:
+    def dial(replica: Replica, deadline: Deadline) -> None:
         try:
-            link = dialer.dial(deadline)
-        except LinkLost as fault:
-            return fault
+            replica.link = replica.dialer.dial(deadline)
+            on_failure.callback(replica.link.close)
+        except LinkLost as error:
+            replica.error = error
         except Mismatch:
             raise
-        except PeerError as fault:
-            raise PeerError(f"{dialer.name}: {fault}") from None
-        on_failure.callback(link.close)
-        return link
+        except PeerError as error:
+            raise PeerError(f"{replica.name}: {error}") from None
 
-    calls: dict[Dialer, Future[Link | LinkLost]] = {}
-    with ThreadPoolExecutor(len(dialers), "slotwise dial") as pool, ExitStack() as on_exit:
-        for dialer in dialers:
+    with ThreadPoolExecutor(len(replicas), "slotwise dial") as pool, ExitStack() as on_exit:
+        calls = []
+        for replica in replicas:
             on_exit.callback((deadline := Deadline(timeout)).expire)
-            calls[dialer] = pool.submit(dial, dialer, deadline)
-        return {dialer: call.result() for dialer, call in calls.items()}
+            calls.append(pool.submit(dial, replica, deadline))
+        for call in calls:
+            call.result()
 
 
-def _check_coverage(links: dict[Dialer, Link | LinkLost]) -> None:
-    down = [f"{dialer.name}: {link}" for dialer, link in links.items() if not dialer.shard]
-    held = {dialer.name: dialer.shard for dialer in links if dialer.shard}
+def _check_coverage(replicas: list[Replica]) -> None:
+    """Raises unless some server of every shard has answered."""
+    down = [f"{replica.name}: {replica.error}" for replica in replicas if not replica.link]
+    held = {replica.name: replica.dialer.shard for replica in replicas if replica.dialer.shard}
     if not held:
         raise PeerError("; ".join(down))
     parts = min(shard.parts for shard in held.values())
@@ -197,20 +205,21 @@ def _check_coverage(links: dict[Dialer, Link | LinkLost]) -> None:
         named = ", ".join(f"shard {shard}" for shard in missing[:8])
         more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
         found = [f"{name} holds shard {shard}" for name, shard in held.items()]
-        if any(isinstance(link, Refused) for link in links.values()):
+        if any(isinstance(replica.error, Refused) for replica in replicas):
             raise PeerError(f"no server gives {named}{more} just now: {'; '.join(down + found)}")
         raise Mismatch(f"missing {named}{more} of the store: {'; '.join(found + down)}")
-    for fault in down:
-        log.warning("%s; going on without that server until it answers", fault)
+    for reason in down:
+        log.warning("%s; going on without that server until it answers", reason)
 
 
-def _stamp(greeting: Greeting) -> str | None:
-    if not (offer := greeting.offer):
+def _stamp(hello: ServerHello) -> str | None:
+    if not (offer := hello.offer):
         return None
     return hashlib.sha256(f"{offer.stamp} {offer.digest} ".encode() + offer.checksums).hexdigest()
 
 
-def _misfit(one: Greeting, other: Greeting) -> str | None:
+def _offer_difference(one: ServerHello, other: ServerHello) -> str | None:
+    """How two servers with equal manifests show that they do not belong together, if they do."""
     if len({each.offer.digest for each in (one, other) if each.offer} - {""}) > 1:
         return "hold different weights: samples of their files differ"
     if one.checksums and other.checksums and one.checksums != other.checksums:

@@ -1,35 +1,33 @@
-"""Which server gets which read, and when. Nothing here blocks."""
+"""Decides which replica gets which read and when, and handles retries and timeouts."""
 
 import logging
+import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from operator import attrgetter
 
-from slotwise.rdma.client import outliers
-from slotwise.rdma.client.outage_log import OutageLog
-from slotwise.rdma.client.replica import Replica
+from slotwise.rdma.client.dialer import ClientOptions
+from slotwise.rdma.client.replica import Replica, eject_if_slow
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, PeerError
 from slotwise.rdma.store.shards import WHOLE, Shard
 from slotwise.rdma.transport.link import Link, Read
-from slotwise.rdma.transport.tcp_link import TcpLink
-from slotwise.rdma.transport.verbs.link import VerbsLink
 
-Queue = OrderedDict[Read, Transfer]  # one from which any member can be taken out
+Queue = OrderedDict[Read, Transfer]  # first in, first out, but any read can be removed
 
 _PREFETCH_SHARE = 8  # prefetches fill 1/8 of the window, so a demand read waits behind little
 _SILENT_SHARE = 4  # a silent server's reads move to a replica after 1/4 of the timeout
-_BUFFERED_BYTES = 128 << 10  # of replies that can wait in a socket for their caller
-_busyness = attrgetter("load", "turn")
-_preference = attrgetter("speed.ejected", "load", "turn")
+_BUFFERED_BYTES = 128 << 10  # replies up to this size can wait in a socket for their caller
+_by_load = attrgetter("load", "last_assigned_at")
+_by_health_and_load = attrgetter("times.ejected", "load", "last_assigned_at")
 log = logging.getLogger("slotwise.rdma")
 
 
-class _Lane:
-    """The reads that wait for one shard, and the servers that hold it."""
+class _ShardGroup:
+    """The servers that hold one shard, and the reads that wait for them."""
 
     def __init__(self, shard: Shard, replicas: Sequence[Replica]) -> None:
         self.shard = shard
@@ -39,271 +37,298 @@ class _Lane:
 
 
 class Dispatcher:
-    """Every call needs `lock`.
+    """Every call needs `lock`, and none blocks.
 
-    Ctrl-C can cut a call short at any line. So a read is in flight before it is posted, and is due
-    until it has landed; `recover` works out all else from those two facts.
+    Ctrl-C can interrupt a call at any line. So a read enters its replica's `in_flight` before it is
+    posted, and leaves its transfer's `_pending` only once it has completed. Whoever catches an
+    exception sets `dirty`, and `recover_if_dirty` rebuilds all else from those two facts.
     """
 
-    def __init__(
-        self, replicas: list[Replica], experts: int, peer: str, outage_timeout: float
-    ) -> None:
+    def __init__(self, replicas: list[Replica], num_experts: int, options: ClientOptions) -> None:
         self.lock = threading.RLock()
         self.replicas = replicas
-        self.open: OrderedDict[Transfer, None] = OrderedDict()
-        self.waiting = False  # whether reads wait for room, or for a server
+        self.active: OrderedDict[Transfer, None] = OrderedDict()  # oldest first
+        self.backlogged = False  # whether reads wait for room in a window, or for a server
+        self.dirty = False
+        self._num_experts = num_experts
+        self._options = options
         self._polled_at = 0.0
-        self._experts = experts
-        self._peer = peer
-        self._outage_timeout = outage_timeout
-        self._outages = OutageLog(peer, outage_timeout)
-        self._regroup()
+        self._outages: dict[Shard, tuple[float, float]] = {}  # when each began and was last logged
+        self._rebuild_queues()
 
     def start(self, transfers: list[Transfer]) -> None:
-        if len(transfers) == 1 and self._start_alone(transfers[0]):
+        if len(transfers) == 1 and self._start_unqueued(transfers[0]):
             return
         for transfer in transfers:
-            self.open[transfer] = None
+            self.active[transfer] = None
             self._enqueue(transfer, transfer._reads)
         self.dispatch()
 
     def promote(self, transfer: Transfer) -> None:
         transfer._prefetch = False
-        if self.waiting:
-            for read in transfer._due:
-                if read in (lane := self._lane_of[read.expert]).prefetch:
-                    lane.demand[read] = lane.prefetch.pop(read)
+        if self.backlogged:
+            for read in transfer._pending:
+                if read in (group := self._group_of[read.expert]).prefetch:
+                    group.demand[read] = group.prefetch.pop(read)
             self.dispatch()
 
     def cancel(self, transfer: Transfer) -> bool:
-        if unsent := any(read in self._queue_of(transfer, read) for read in transfer._due):
+        if unsent := any(read in self._queue_of(transfer, read) for read in transfer._pending):
             self.fail(transfer, "the read was cancelled")
         return unsent
 
     def fail(self, transfer: Transfer, reason: str) -> None:
-        transfer._error = transfer._error or PeerError(f"{self._peer}: {reason}")
-        for read in list(transfer._due):
+        """Drops the transfer's queued reads. It ends once those in flight have ended too."""
+        transfer._error = transfer._error or PeerError(f"{self._options.address}: {reason}")
+        for read in list(transfer._pending):
             if self._queue_of(transfer, read).pop(read, None):
-                del transfer._due[read]
-        if not transfer._due:
+                del transfer._pending[read]
+        if not transfer._pending:
             self._end(transfer)
 
     def dispatch(self) -> None:
-        """Hand out the reads that fit the links' windows: demand first, then prefetches."""
-        self.waiting = False
-        for lane in self._lanes:
-            if lane.retries:
-                self._retry(lane)
-            if lane.demand:
-                self._assign(lane.demand, lane, 1)
-        for lane in self._lanes:
-            if lane.prefetch:
-                self._assign(lane.prefetch, lane, _PREFETCH_SHARE)
+        """Posts the reads that fit the links' windows: demand reads first, then prefetches."""
+        self.backlogged = False
+        for group in self._groups:
+            if group.retries:
+                self._retry(group)
+            if group.demand:
+                self._assign(group.demand, group, 1)
+        for group in self._groups:
+            if group.prefetch:
+                self._assign(group.prefetch, group, _PREFETCH_SHARE)
         for replica in self.replicas:
             if replica.outbox:
                 self._post(replica)
 
     def poll(self) -> None:
-        """Take in what has landed over verbs. Over TCP, have each `Keeper` do so."""
+        """Collects completions over verbs. Over TCP, it makes each `ConnectionThread` do so."""
         before, self._polled_at = self._polled_at, time.monotonic()
         for replica in self.replicas:
-            if not replica.in_flight:
+            if not (replica.in_flight and (link := replica.link)):
                 continue
-            if isinstance(link := replica.link, TcpLink):
+            if not link.one_sided:
                 link.watch()
-            elif link:
-                try:
-                    reads = link.poll()
-                except Exception as fault:
-                    self.drop(replica, as_peer_error(fault))
-                else:
-                    if reads:
-                        self.land(replica, replica.dialer.inspect(reads), after=before)
+                continue
+            try:
+                reads = link.poll()
+            except Exception as error:
+                self.drop(replica, as_peer_error(error))
+            else:
+                if reads:
+                    self.complete(replica, replica.dialer.check_reads(reads), after=before)
 
-    def land(self, replica: Replica, ended: dict[Read, str | None], after: float) -> None:
-        """`ended` has what is wrong with each read, if anything. They came `after` that time."""
-        replica.landed_at, replica.fault = time.monotonic(), None
+    def complete(self, replica: Replica, ended: dict[Read, str | None], after: float) -> None:
+        """`ended` maps each read to what is wrong with it. They arrived `after` that time."""
+        replica.completed_at, replica.error = time.monotonic(), None
         if len(self.replicas) > 1:
-            replica.speed.count(ended, after, replica.landed_at)
-        for read, fault in ended.items():
+            replica.times.count(ended, after, replica.completed_at)
+        for read, failure in ended.items():
             transfer = replica.in_flight.pop(read)
             replica.load -= read.length
-            if fault and not transfer._error:
-                self._reject(replica, read, transfer, fault)
+            if failure and not transfer._error:
+                self._queue_retry(replica, read, transfer, failure)
                 continue
-            del transfer._due[read]
-            if not transfer._due:
+            del transfer._pending[read]
+            if not transfer._pending:
                 self._end(transfer)
-        if self.waiting:
+        if self.backlogged:
             self.dispatch()
 
     def attach(self, replica: Replica, link: Link) -> None:
         replica.link, replica.reconnecting = link, False
-        if not any(replica in lane.replicas for lane in self._lanes):
-            self._regroup()  # it is heard from for the first time
+        if not any(replica in group.replicas for group in self._groups):
+            self._rebuild_queues()  # this is its first link, so its shard was not known
         self.dispatch()
 
-    def drop(self, replica: Replica, fault: PeerError) -> None:
-        """Give up a link. Its thread closes it, and only then calls `take_back`."""
+    def drop(self, replica: Replica, error: PeerError) -> None:
+        """Gives up a link. Its thread closes it, and only then calls `requeue`."""
         if replica.link:
-            replica.fault = fault
-            if self._spares(replica):
-                log.warning("%s: %s; its reads move to the replicas", replica.dialer.name, fault)
+            replica.error = error
+            if self._alternatives(replica):
+                log.warning("%s: %s; its reads move to the replicas", replica.name, error)
         replica.disconnect()
 
-    def take_back(self, replica: Replica) -> None:
-        """Queue again what was in flight, none of which can write to memory any more."""
-        orphans = bool(replica.in_flight)
+    def requeue(self, replica: Replica) -> None:
+        """Queues again the reads that were in flight. None of them can write to memory any more."""
+        had_reads = bool(replica.in_flight)
         replica.in_flight, replica.outbox, replica.load = {}, [], 0
-        if orphans:
-            self._regroup()
+        if had_reads:
+            self._rebuild_queues()
         self.dispatch()
 
-    def recover(self) -> None:
-        """After an exception in any call. A link may have missed a read, so all start afresh."""
+    def recover_if_dirty(self) -> None:
+        if self.dirty:
+            self.reset_links()  # a link may have missed a read, or be out of step with its stream
+            self.dirty = False
+
+    def reset_links(self) -> None:
         for replica in self.replicas:
             replica.reconnect()
-        self._regroup()
+        self._rebuild_queues()
 
-    def give_up(self, replica: Replica, before: float) -> None:
-        """Fail the transfers, from before this time, that only servers like this one can serve."""
-        if self._outage_timeout:  # the right server may yet take its place
+    def fail_unservable(self, replica: Replica, before: float) -> None:
+        """Fails the transfers from before this time whose servers all have a permanent error."""
+        if self._options.outage_timeout:  # the right server may yet take its address
             return
-        for lane in self._lanes:
-            if replica in lane.replicas and all(map(_refuses, lane.replicas)):
-                for transfer in {*lane.demand.values(), *lane.prefetch.values()}:
-                    if transfer._since <= before:
-                        self.fail(transfer, self._blame(replica, replica.fault))
+        for group in self._groups:
+            if replica in group.replicas and all(map(_has_permanent_error, group.replicas)):
+                for transfer in {*group.demand.values(), *group.prefetch.values()}:
+                    if transfer._created_at <= before:
+                        self.fail(transfer, self._blame(replica, replica.error))
 
     def starved(self) -> bool:
-        """Whether reads wait for a shard that no server has just now."""
+        """Whether reads wait for a shard that has no connected server."""
         return any(
-            (lane.demand or lane.prefetch) and not any(each.link for each in lane.replicas)
-            for lane in self._lanes
+            (group.demand or group.prefetch) and not any(each.link for each in group.replicas)
+            for group in self._groups
         )
 
-    def check_links(self, timeout: float) -> None:
-        for replica in self.replicas:
-            if not (link := replica.link):
-                continue
-            try:
-                if isinstance(link, VerbsLink):
-                    link.check_peer()
-                if replica.is_silent(timeout / _SILENT_SHARE) and self._spares(replica):
-                    raise LinkLost(f"nothing came for {timeout / _SILENT_SHARE:g} s")
-            except LinkLost as fault:
-                self.drop(replica, fault)
+    def tick(self) -> None:
+        """Drops dead links, ejects slow replicas and times out transfers. Called every `TICK`."""
+        self._check_links()
+        self._eject_outliers()
+        self._expire_transfers()
 
-    def eject_outliers(self) -> None:
-        """Call once a tick. A read can leave a link only when that link is closed."""
+    def _check_links(self) -> None:
+        patience = self._options.timeout / _SILENT_SHARE
         for replica in self.replicas:
-            replica.speed.update()
+            try:
+                if replica.link:
+                    replica.link.check_peer()
+                if replica.is_silent(patience) and self._alternatives(replica):
+                    raise LinkLost(f"nothing came for {patience:g} s")
+            except LinkLost as error:
+                self.drop(replica, error)
+
+    def _eject_outliers(self) -> None:
         for replica in self.replicas:
-            slow = replica.link and outliers.eject_if_slow(replica, self._spares(replica))
-            if slow and replica.in_flight and all(self._may_leave(replica)):
+            replica.times.update()
+        for replica in self.replicas:
+            slow = replica.link and eject_if_slow(replica, self._alternatives(replica))
+            if slow and replica.in_flight and all(map(self._can_move, replica.in_flight)):
                 for read in replica.in_flight:
                     read.moved = True
-                replica.reconnect()
-        if self.waiting:
+                replica.reconnect()  # a read can leave a link only when that link is closed
+        if self.backlogged:
             self.dispatch()
 
-    def expire(self, timeout: float) -> None:
-        """Fail each transfer that is `timeout` old, if its shard has sent nothing for as long.
+    def _expire_transfers(self) -> None:
+        """Fails each transfer that is `timeout` old, if its shard has sent nothing for as long.
 
-        Within `outage_timeout` it waits instead, while the shard's servers are dialled again.
+        So a long queue on a working link never times out. Within `outage_timeout` a transfer waits
+        instead, while the shard's servers are dialled again.
         """
-        now = time.monotonic()
-        late = list(takewhile(lambda transfer: transfer._since <= now - timeout, self.open))
-        for lane in self._lanes:
-            landed_at = max(replica.landed_at for replica in lane.replicas)
-            self._outages.landed(lane.shard, landed_at)
-            if landed_at > now - timeout:
+        now, timeout = time.monotonic(), self._options.timeout
+        outage_limit = max(timeout, self._options.outage_timeout)
+        late = list(takewhile(lambda each: each._created_at <= now - timeout, self.active))
+        for group in self._groups:
+            completed_at = max(replica.completed_at for replica in group.replicas)
+            self._log_outage_end(group.shard, completed_at)
+            if completed_at > now - timeout:
                 continue
-            waiting = []
+            waiting_since = []
             for transfer in late:
-                if any(self._lane_of[read.expert] is lane for read in transfer._due):
-                    since = max(transfer._since, landed_at)
-                    limit = timeout if transfer._abandoned else max(timeout, self._outage_timeout)
+                if any(self._group_of[read.expert] is group for read in transfer._pending):
+                    since = max(transfer._created_at, completed_at)
+                    limit = timeout if transfer._abandoned else outage_limit
                     if since <= now - limit:
-                        self._time_out(transfer, lane, limit)
+                        self._time_out(transfer, group, limit)
                     else:
-                        waiting.append(since)
-            if waiting:
-                self._wait_out(lane, min(waiting), timeout)
+                        waiting_since.append(since)
+            if waiting_since:
+                # A host that lost power closed no connection, so a silent link is redialled too.
+                for replica in group.replicas:
+                    if replica.is_silent(timeout):
+                        self.drop(replica, LinkLost("the server is silent"))
+                self._log_outage(group, min(waiting_since))
 
-    def _time_out(self, transfer: Transfer, lane: _Lane, timeout: float) -> None:
-        part = "" if lane.shard == WHOLE else f" of shard {lane.shard}"
+    def _time_out(self, transfer: Transfer, group: _ShardGroup, timeout: float) -> None:
+        part = "" if group.shard == WHOLE else f" of shard {group.shard}"
         reason = f"timed out: no read{part} landed in {timeout:g} s"
-        self.fail(transfer, f"{reason} ({causes})" if (causes := self._causes(lane)) else reason)
-        for replica in lane.replicas:
+        self.fail(transfer, f"{reason} ({causes})" if (causes := self._causes(group)) else reason)
+        for replica in group.replicas:
             if replica.link and transfer in replica.in_flight.values():
                 self.drop(replica, LinkLost("the server is silent"))
 
-    def _wait_out(self, lane: _Lane, since: float, timeout: float) -> None:
-        """A host that lost power closed no connection, so a silent link is dialled again too."""
-        for replica in lane.replicas:
-            if replica.is_silent(timeout):
-                self.drop(replica, LinkLost("the server is silent"))
-        self._outages.waiting(lane.shard, since, self._causes(lane), interval=timeout)
+    def _log_outage(self, group: _ShardGroup, since: float) -> None:
+        """Warns once every `timeout` that reads wait for a shard."""
+        now, shard, limit = time.monotonic(), group.shard, self._options.outage_timeout
+        began, logged_at = self._outages.get(shard, (since, -math.inf))
+        if now < logged_at + self._options.timeout:
+            return
+        is_new = shard not in self._outages
+        state = "has been unavailable for" if is_new else "is still unavailable after"
+        self._outages[shard] = began, now
+        causes = self._causes(group) or "it is silent"
+        bound = "" if limit == math.inf else f", for up to {limit:g} s"
+        message = "%s %s %.0f s (%s); waiting for it to come back%s"
+        log.warning(message, self._describe(shard), state, now - began, causes, bound)
 
-    def _causes(self, lane: _Lane) -> str:
-        return "; ".join(self._blame(each, each.fault) for each in lane.replicas if each.fault)
+    def _log_outage_end(self, shard: Shard, completed_at: float) -> None:
+        """This is a warning too, so that whoever sees an outage begin also sees it end."""
+        began, logged_at = self._outages.get(shard, (0.0, math.inf))
+        if completed_at > logged_at:
+            del self._outages[shard]
+            seconds = completed_at - began
+            log.warning("%s is back after an outage of %.0f s", self._describe(shard), seconds)
 
-    def _start_alone(self, transfer: Transfer) -> bool:
-        """A demand miss is one read on an idle client, and need not pass through the queues."""
-        if self.open or len(transfer._reads) != 1:
+    def _start_unqueued(self, transfer: Transfer) -> bool:
+        """The fast path for a demand miss: one read on an idle client skips the queues."""
+        if self.active or len(transfer._reads) != 1:
             return False
         [read] = transfer._reads
-        replicas = self._lane_of[read.expert].replicas
-        replica = replicas[0] if len(replicas) == 1 else min(replicas, key=_preference)
+        replicas = self._group_of[read.expert].replicas
+        replica = replicas[0] if len(replicas) == 1 else min(replicas, key=_by_health_and_load)
         if not replica.link:
             return False
-        self.open[transfer] = None
-        replica.take(read, transfer, transfer._since)
+        self.active[transfer] = None
+        replica.assign(read, transfer, transfer._created_at)
         self._post(replica)
         return True
 
-    def _assign(self, queue: Queue, lane: _Lane, share: int) -> None:
-        """Each read goes to the least busy replica that has room for it."""
-        ready = [replica for replica in lane.replicas if replica.link]
+    def _assign(self, queue: Queue, group: _ShardGroup, share: int) -> None:
+        """Gives each read to the least busy replica that has room for it."""
+        ready = [replica for replica in group.replicas if replica.link]
         if len(ready) > 1:
-            ready = [replica for replica in ready if not replica.speed.ejected] or ready
+            ready = [replica for replica in ready if not replica.times.ejected] or ready
         elif not ready:
             for replica in self.replicas:
                 if not replica.link:
-                    replica.bell.ring()
+                    replica.wakeup.set()
         now = time.monotonic()
         while queue and ready:
-            replica = ready[0] if len(ready) == 1 else min(ready, key=_busyness)
+            replica = ready[0] if len(ready) == 1 else min(ready, key=_by_load)
             if replica.has_room(share):
-                replica.take(*queue.popitem(last=False), now)
+                replica.assign(*queue.popitem(last=False), now)
             else:
                 ready.remove(replica)
         if queue:
-            self.waiting = True
+            self.backlogged = True
 
-    def _reject(self, replica: Replica, read: Read, transfer: Transfer, fault: str) -> None:
-        read.faults += ((replica.dialer.name, fault),)
-        self._lane_of[read.expert].retries[read] = transfer
-        self.waiting = True
-        if fault not in replica.reported and self._spares(replica):
-            replica.reported.add(fault)
-            log.warning("%s: %s; it is read from a replica", replica.dialer.name, fault)
+    def _queue_retry(self, replica: Replica, read: Read, transfer: Transfer, failure: str) -> None:
+        read.failures += ((replica.name, failure),)
+        self._group_of[read.expert].retries[read] = transfer
+        self.backlogged = True
+        if failure not in replica.reported and self._alternatives(replica):
+            replica.reported.add(failure)
+            log.warning("%s: %s; it is read from a replica", replica.name, failure)
 
-    def _retry(self, lane: _Lane) -> None:
-        """Each read goes to a replica that has not failed it yet, and fails once none is left."""
-        for read, transfer in list(lane.retries.items()):
-            if read not in lane.retries:  # its transfer has just failed
+    def _retry(self, group: _ShardGroup) -> None:
+        """Gives each read to a replica that has not failed it yet, or fails it if none is left."""
+        for read, transfer in list(group.retries.items()):
+            if read not in group.retries:  # its transfer has just failed
                 continue
-            faults = dict(read.faults)
-            others = [each for each in lane.replicas if each.dialer.name not in faults]
+            failures = dict(read.failures)
+            others = [each for each in group.replicas if each.name not in failures]
             if not any(each.link or each.reconnecting for each in others):
-                tried = (each for each in lane.replicas if each.dialer.name in faults)
-                self.fail(transfer, "; ".join(self._blame(x, faults[x.dialer.name]) for x in tried))
+                tried = (each for each in group.replicas if each.name in failures)
+                self.fail(transfer, "; ".join(self._blame(x, failures[x.name]) for x in tried))
             elif ready := [each for each in others if each.has_room()]:
-                min(ready, key=_preference).take(read, lane.retries.pop(read), time.monotonic())
+                best = min(ready, key=_by_health_and_load)
+                best.assign(read, group.retries.pop(read), time.monotonic())
             else:
-                self.waiting = True
+                self.backlogged = True
 
     def _post(self, replica: Replica) -> None:
         if not (link := replica.link):
@@ -311,66 +336,73 @@ class Dispatcher:
         reads, replica.outbox = replica.outbox, []
         try:
             link.post(reads)
-            # Only a comparison of replicas needs to know when each reply comes.
-            urgent = self.waiting or replica.load > _BUFFERED_BYTES or len(self.replicas) > 1
-            if urgent and isinstance(link, TcpLink):
+            # A few replies can wait for their caller, unless replicas are being timed.
+            urgent = self.backlogged or replica.load > _BUFFERED_BYTES or len(self.replicas) > 1
+            if urgent and not link.one_sided:
                 link.watch()
-        except Exception as fault:
-            if isinstance(link, TcpLink) and not isinstance(fault, PeerError):
+        except Exception as error:
+            if not (link.one_sided or isinstance(error, PeerError)):
                 raise  # a signal handler's exception belongs to the caller
-            self.drop(replica, as_peer_error(fault))
+            self.drop(replica, as_peer_error(error))
 
-    def _regroup(self) -> None:
-        """Work out the lanes afresh, and their queues from the open transfers."""
+    def _rebuild_queues(self) -> None:
+        """Groups the replicas by shard, and queues each pending read that is not in flight."""
         parts = max(replica.dialer.shard.parts for replica in self.replicas if replica.dialer.shard)
-        self._lanes = [_Lane(Shard(number, parts), self.replicas) for number in range(parts)]
-        self._lane_of = [lane for lane in self._lanes for _ in lane.shard.experts(self._experts)]
+        groups = [_ShardGroup(Shard(number, parts), self.replicas) for number in range(parts)]
+        self._groups = groups
+        self._group_of = [each for each in groups for _ in each.shard.experts(self._num_experts)]
         in_flight = {read for replica in self.replicas for read in replica.in_flight}
-        for transfer in list(self.open):
-            unsent = [read for read in transfer._due if read not in in_flight]
+        for transfer in list(self.active):
+            unsent = [read for read in transfer._pending if read not in in_flight]
             while transfer._error and unsent:
-                del transfer._due[unsent.pop()]
+                del transfer._pending[unsent.pop()]
             self._enqueue(transfer, unsent)
-        self.waiting = bool(self.open)
+        self.backlogged = bool(self.active)
 
     def _enqueue(self, transfer: Transfer, reads: list[Read]) -> None:
         for read in reads:
             self._queue_of(transfer, read)[read] = transfer
-        if not transfer._due:
+        if not transfer._pending:
             self._end(transfer)
 
     def _end(self, transfer: Transfer) -> None:
         transfer._end()
-        del self.open[transfer]
+        del self.active[transfer]
 
     def _queue_of(self, transfer: Transfer, read: Read) -> Queue:
-        lane = self._lane_of[read.expert]
-        if read.faults:
-            return lane.retries
-        return lane.prefetch if transfer._prefetch else lane.demand
+        group = self._group_of[read.expert]
+        if read.failures:
+            return group.retries
+        return group.prefetch if transfer._prefetch else group.demand
 
-    def _spares(self, replica: Replica) -> list[Replica]:
-        lanes = (lane for lane in self._lanes if replica in lane.replicas)
-        return [each for lane in lanes for each in lane.replicas if each.link and each != replica]
+    def _alternatives(self, replica: Replica) -> list[Replica]:
+        """The other connected servers of this replica's shards."""
+        groups = (group.replicas for group in self._groups if replica in group.replicas)
+        return [each for group in groups for each in group if each.link and each != replica]
 
-    def _may_leave(self, replica: Replica) -> Iterator[bool]:
-        """For each read in flight, whether another replica can take it."""
-        for read in replica.in_flight:
-            others, faults = self._lane_of[read.expert].replicas, dict(read.faults)
-            yield any(
-                each.link and not each.speed.ejected and each.dialer.name not in faults
-                for each in others
-            )
+    def _can_move(self, read: Read) -> bool:
+        failures = dict(read.failures)
+        return any(
+            each.link and not each.times.ejected and each.name not in failures
+            for each in self._group_of[read.expert].replicas
+        )
 
-    def _blame(self, replica: Replica, fault: object) -> str:
-        return f"{replica.dialer.name}: {fault}" if len(self.replicas) > 1 else str(fault)
+    def _causes(self, group: _ShardGroup) -> str:
+        return "; ".join(self._blame(each, each.error) for each in group.replicas if each.error)
+
+    def _blame(self, replica: Replica, error: object) -> str:
+        return f"{replica.name}: {error}" if len(self.replicas) > 1 else str(error)
+
+    def _describe(self, shard: Shard) -> str:
+        part = "" if shard == WHOLE else f"shard {shard} of "
+        return f"slotwise: {part}the expert store at {self._options.address}"
 
 
-def as_peer_error(fault: Exception) -> PeerError:
-    """Whatever goes wrong with a link, no caller may be left waiting."""
-    return fault if isinstance(fault, PeerError) else PeerError(repr(fault))
+def as_peer_error(error: Exception) -> PeerError:
+    """Whatever goes wrong with a link must fail its reads, or a caller would wait for ever."""
+    return error if isinstance(error, PeerError) else PeerError(repr(error))
 
 
-def _refuses(replica: Replica) -> bool:
-    """Whether it has a fault that waiting will not mend, such as other files."""
-    return not (replica.link or replica.fault is None or isinstance(replica.fault, LinkLost))
+def _has_permanent_error(replica: Replica) -> bool:
+    """Whether waiting will not help, as when the server has other files."""
+    return not (replica.link or replica.error is None or isinstance(replica.error, LinkLost))

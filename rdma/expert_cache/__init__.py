@@ -1,1 +1,1 @@
-"""A few slots of experts, kept full ahead of the model."""
+"""A cache of experts, which is filled ahead of the model."""

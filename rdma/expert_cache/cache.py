@@ -1,10 +1,19 @@
-"""Keeps some of a server's experts in a fixed arena, and reads the others as they are needed."""
+"""`ExpertCache`, which keeps the hot experts in a fixed number of slots and reads the rest.
+
+A slot is one row of `records`, and holds one record: one expert's weights. `ExpertClient.read`
+(client/expert_client.py) fetches records from their servers. On a CPU they arrive in the slots
+themselves. On a GPU they arrive in pinned memory, and a side stream copies them to the slots.
+
+Each MoE layer calls `visit` with the experts that its router chose. The cache calls back with each
+wave, which is the group of those experts that is resident by then, so compute overlaps the reads.
+The caller is `CachedExperts` (serving/moe/cached_experts.py), which runs the MoE kernel on a wave.
+"""
 
 import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,38 +21,59 @@ import numpy as np
 from slotwise.rdma.client.expert_client import ExpertClient, Key
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.expert_cache.eviction import Eviction
 
 if TYPE_CHECKING:
     import torch
 
-# Takes a wave: some experts, and the slot that holds each for the length of the call.
-Compute = Callable[[dict[int, int]], None]
+Compute = Callable[[dict[int, int]], None]  # takes {expert: slot}, valid until it returns
+HALF_LIFE = 4  # of a use count, in visits to its layer
 
 
 class Counters(NamedTuple):
-    uses: int  # each one (token, layer, expert)
-    reads: int  # records asked of the server, wrong guesses included
+    uses: int  # (token, layer, expert) triples
+    reads: int  # records requested from a server, including prefetches that were never used
     demand_misses: int  # uses of an expert that was neither resident nor in flight
 
 
 class Waits(NamedTuple):
-    times: int  # when a visit had nothing to compute until a record came
+    times: int  # how often a visit had nothing to compute until a record arrived
     seconds: float
+
+
+class EvictionPolicy:
+    """Evicts the expert with the lowest (decayed use count) / (layers until its next use).
+
+    A model visits its layers in a cycle, so LRU would evict exactly what is needed next.
+    """
+
+    def __init__(self, num_layers: int, num_experts: int) -> None:
+        self._use_counts = np.zeros((num_layers, num_experts), np.float32)
+        self._layers = np.arange(num_layers)[:, None]
+        self._current = 0
+
+    def visit(self, layer: int, experts: Collection[int]) -> None:
+        self._current = layer
+        self._use_counts[layer] *= 0.5 ** (1 / HALF_LIFE)
+        self._use_counts[layer, list(experts)] += 1
+
+    def scores(self) -> np.ndarray:
+        """`[layers, experts]`; the lowest is evicted first."""
+        layers_to_go = (self._layers - self._current - 1) % len(self._layers) + 1
+        return self._use_counts / layers_to_go
 
 
 class ExpertCache:
     """Holds `slots` of a client's records in `records`, a uint8 tensor `[slots, record_stride]`.
 
-    `prepare` may rewrite each record in place, in host memory, once it has landed. Threads may
+    `prepare` may rewrite each record in place, in host memory, once it has arrived. Threads may
     share a cache. Closing the client ends it.
     """
 
     # A slot is free, being read into, or resident. Only a resident one is ever evicted.
     #
-    # The client moves the bytes. Everything else happens in the caller's thread, where an
-    # exception can come at any line. So an expert is marked resident last and unmarked first, and
-    # after an exception all other state is worked out again from those marks.
+    # All bookkeeping runs on the caller's thread, where an exception can come at any line. So
+    # `_resident` is the source of truth: an expert is marked last and unmarked first. `_dirty` is
+    # set during a call, and if it is still set at the next, all else is rebuilt from those marks.
 
     def __init__(
         self,
@@ -59,18 +89,19 @@ class ExpertCache:
             raise ValueError(f"a cache needs at least one slot, not {slots}")
         shape = client.manifest.num_moe_layers, client.manifest.num_experts
         self._client = client
+        # The arena owns the memory. On a GPU it orders copies and kernels with CUDA events.
         self._arena = make_arena(client, slots, device, prepare)
         self.records = self._arena.records
-        self._eviction = Eviction(*shape)
+        self._eviction = EvictionPolicy(*shape)
         self._free = list(reversed(range(slots)))
-        self._slot_of: dict[Key, int] = {}
+        self._slot_of: dict[Key, int] = {}  # of the experts that are resident or in flight
         self._in_flight: dict[Key, Transfer] = {}
         self._resident = np.zeros(shape, bool)
-        self._pinned = np.zeros(shape, bool)  # needed by this visit, and not yet computed
-        self._guessed = np.zeros(shape, bool)
+        self._needed = np.zeros(shape, bool)  # by this visit, and not yet computed: never evicted
+        self._guessed = np.zeros(shape, bool)  # predicted by this visit for a later layer
         self._uses = self._reads = self._demand_misses = 0
         self._waits = Waits(0, 0.0)
-        self._cut_short = False
+        self._dirty = False
         self._lock = threading.RLock()
 
     def counters(self) -> Counters:
@@ -83,10 +114,12 @@ class ExpertCache:
         return self._waits
 
     def poll(self) -> None:
-        """Takes in the reads that have ended, which on a GPU starts their copies."""
+        """Collects the reads that have ended, which on a GPU starts their copies."""
         with self._lock:
-            self._enter()
-            self._cut_short = False
+            self._recover_if_dirty()
+            self._dirty = True
+            self._collect()
+            self._dirty = False
 
     def visit(
         self, layer: int, uses: Mapping[int, int], compute: Compute, guesses: Iterable[Key] = ()
@@ -95,18 +128,21 @@ class ExpertCache:
 
         `uses` maps an expert to its number of tokens, and may hold more experts than there are
         slots. Each is in one wave. On a GPU, `compute` works on the current stream.
-        `guesses`, best first, are prefetched meanwhile into slots that the layer can spare.
+        `guesses` are the experts predicted for later layers, best first. They are prefetched
+        meanwhile into slots that this layer does not need.
         After an exception, such as `PeerError`, the cache is as usable as before.
         """
         needed, guesses = [(layer, expert) for expert in uses], list(guesses)
-        self._check([(layer, 0), *needed, *guesses])
+        self._check_keys([(layer, 0), *needed, *guesses])
         with self._lock:
-            self._enter()
-            self._begin(layer, uses)
-            self._serve(needed, compute, self._expect(guesses))
-            self._cut_short = False
+            self._recover_if_dirty()
+            self._dirty = True
+            self._collect()  # first, so that a needed expert whose prefetch failed is read again
+            self._mark_needed(layer, uses)
+            self._compute_waves(needed, compute, self._mark_guesses(guesses))
+            self._dirty = False
 
-    def _check(self, keys: list[Key]) -> None:
+    def _check_keys(self, keys: list[Key]) -> None:
         layers, experts = self._resident.shape
         for layer, expert in keys:
             if not (0 <= layer < layers and 0 <= expert < experts):
@@ -115,24 +151,21 @@ class ExpertCache:
                     f"so no layer {layer}, expert {expert}"
                 )
 
-    def _enter(self) -> None:
-        if self._cut_short:
-            self._recover()
-        self._cut_short = True
-        self._collect()  # before pinning, so that an old failure is tried afresh
-
-    def _recover(self) -> None:
-        """Keeps the resident experts and frees every other slot. It may itself be cut short."""
+    def _recover_if_dirty(self) -> None:
+        """Keeps the resident experts and frees every other slot. It too can be interrupted."""
+        if not self._dirty:
+            return
         self._reads -= sum(transfer.cancel() for transfer in self._in_flight.values())
         self._in_flight = {}
         self._arena.reset()
         self._slot_of = {key: slot for key, slot in self._slot_of.items() if self._resident[key]}
         self._free = list(set(range(len(self.records))).difference(self._slot_of.values()))
-        self._pinned.fill(False)
+        self._needed.fill(False)
 
-    def _begin(self, layer: int, uses: Mapping[int, int]) -> None:
-        self._pinned[layer, list(uses)] = True
-        self._cancel_unpinned()
+    def _mark_needed(self, layer: int, uses: Mapping[int, int]) -> None:
+        """Marks the layer's experts, promotes their prefetches, and cancels other unsent ones."""
+        self._needed[layer, list(uses)] = True
+        self._cancel_unneeded()
         self._eviction.visit(layer, uses)
         for expert, tokens in uses.items():
             self._uses += tokens
@@ -141,63 +174,65 @@ class ExpertCache:
             elif not self._resident[layer, expert]:
                 self._demand_misses += tokens
 
-    def _expect(self, guesses: Iterable[Key]) -> deque[Key]:
-        """Shields the guessed experts from other guesses, and returns those to be read."""
+    def _mark_guesses(self, guesses: Iterable[Key]) -> deque[Key]:
+        """Protects the guesses from eviction by prefetches, and returns those to be read."""
         self._guessed.fill(False)
         absent: deque[Key] = deque()
         for key in dict.fromkeys(guesses):
             self._guessed[key] = True
-            if key not in self._slot_of and not self._pinned[key]:
+            if key not in self._slot_of and not self._needed[key]:
                 absent.append(key)
         return absent
 
-    def _serve(self, needed: list[Key], compute: Compute, guesses: deque[Key]) -> None:
+    def _compute_waves(self, needed: list[Key], compute: Compute, guesses: deque[Key]) -> None:
+        """Starts reads and computes on whatever is resident, until no needed expert is left."""
         absent = deque(key for key in needed if key not in self._slot_of)
         while needed:
             self._start_reads(absent, prefetch=False)
-            if guesses and not absent:
+            if guesses and not absent:  # prefetches get only the slots that are left over
                 self._start_reads(guesses, prefetch=True)
                 guesses.clear()
             if wave := {key[1]: self._slot_of[key] for key in needed if self._resident[key]}:
-                done = needed[0][0], list(wave)
+                computed = needed[0][0], list(wave)  # the layer and experts
                 needed = [key for key in needed if key[1] not in wave]
                 with self._arena.using(list(wave.values())):
                     compute(wave)
-                self._pinned[done] = False
+                self._needed[computed] = False  # their slots may now be evicted for the rest
             else:
                 self._wait_for_a_read()
             self._collect()
 
     def _start_reads(self, keys: deque[Key], prefetch: bool) -> None:
-        """Takes keys from the front for as long as there is room, and asks for them at once."""
+        """Pops as many keys as there is room for, and requests them in one call."""
         wanted = min(len(keys), len(self._arena.region) - len(self._in_flight))
         if wanted > len(self._free):
-            self._evict(wanted - len(self._free), spare_guesses=prefetch)
+            self._evict(wanted - len(self._free), keep_guesses=prefetch)
         if not (taken := [keys.popleft() for _ in range(min(wanted, len(self._free)))]):
             return
         self._slot_of |= {key: self._free.pop() for key in taken}
-        places = [self._arena.reserve(self._slot_of[key]) for key in taken]
+        # A target is the slot itself on a CPU, and a row of pinned staging memory on a GPU.
+        targets = [self._arena.reserve(self._slot_of[key]) for key in taken]
         transfers = self._client.read(
-            taken, self._arena.region, slots=places, prefetch=prefetch, each=True
+            taken, self._arena.region, slots=targets, prefetch=prefetch, each=True
         )
         self._in_flight |= zip(taken, transfers, strict=True)
         self._reads += len(taken)
 
-    def _evict(self, count: int, spare_guesses: bool) -> None:
+    def _evict(self, count: int, keep_guesses: bool) -> None:
         """Frees up to `count` idle slots: the coldest first, and guessed experts last."""
-        kept = self._pinned | self._guessed if spare_guesses else self._pinned
+        kept = self._needed | self._guessed if keep_guesses else self._needed
         idle = np.flatnonzero(self._resident & ~kept)
-        order = np.lexsort((self._eviction.worth().take(idle), self._guessed.take(idle)))
+        order = np.lexsort((self._eviction.scores().take(idle), self._guessed.take(idle)))
         for index in idle[order[:count]].tolist():
             key = divmod(index, kept.shape[1])
             self._resident[key] = False
             self._free.append(self._slot_of.pop(key))
 
     def _wait_for_a_read(self) -> None:
-        # With no read of ours in flight, wrong guesses hold every slot, and one must end first.
-        ours = (key for key in self._in_flight if self._pinned[key])
+        # If no needed expert is in flight, prefetches hold every slot, and one must end first.
+        needed = (key for key in self._in_flight if self._needed[key])
         start = time.perf_counter()
-        self._finish(next(ours, None) or next(iter(self._in_flight)))
+        self._finish(next(needed, None) or next(iter(self._in_flight)))
         waited = time.perf_counter() - start
         self._waits = Waits(self._waits.times + 1, self._waits.seconds + waited)
 
@@ -205,9 +240,9 @@ class ExpertCache:
         for key in [key for key, transfer in self._in_flight.items() if transfer.done()]:
             self._finish(key)
 
-    def _cancel_unpinned(self) -> None:
+    def _cancel_unneeded(self) -> None:
         for key, transfer in list(self._in_flight.items()):
-            if not self._pinned[key] and transfer.cancel():
+            if not self._needed[key] and transfer.cancel():
                 self._reads -= 1
                 self._finish(key)
 
@@ -219,9 +254,9 @@ class ExpertCache:
             del self._in_flight[key]
             self._arena.discard(self._slot_of[key])
             self._free.append(self._slot_of.pop(key))
-            if self._pinned[key]:
+            if self._needed[key]:
                 raise
         else:
             del self._in_flight[key]
-            self._arena.publish(self._slot_of[key])
+            self._arena.publish(self._slot_of[key])  # on a GPU, this starts the copy to the slot
             self._resident[key] = True

@@ -1,1 +1,1 @@
-"""Servers, which register their files and then only answer."""
+"""The servers, which register their files once and then answer reads."""

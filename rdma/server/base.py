@@ -1,8 +1,7 @@
-"""What both servers do: export files, listen, and answer over either transport."""
+"""What both servers share: exporting files, and the handshake that leads to either transport."""
 
 import os
 import ssl
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -10,19 +9,19 @@ from typing import NamedTuple, Self, TypedDict
 
 from slotwise.rdma import protocol
 from slotwise.rdma.errors import HungUp, LinkLost, NotServed, NoVerbs, PeerError, Refused
+from slotwise.rdma.protocol import Mode
 from slotwise.rdma.server.exports import Export
 from slotwise.rdma.server.listener import Listener
 from slotwise.rdma.status import Status, encode_refusal, encode_status
-from slotwise.rdma.store.open_files import make_room_for_files
+from slotwise.rdma.store.expert_store import make_room_for_files
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Channel, Deadline
-from slotwise.rdma.transport.verbs.devices import Device, open_devices, piece_bytes
-from slotwise.rdma.transport.verbs.rail_spec import RailSpec, check_priority, parse_rails
-from slotwise.rdma.transport.verbs.responder import offer_rail, serve_verbs
+from slotwise.rdma.transport.verbs import devices
+from slotwise.rdma.transport.verbs.handshake import offer_rail, serve_verbs
 
 MAX_CONNECTIONS = 256
 HANDSHAKE_TIMEOUT = 10.0
-_SECONDS_TO_ANSWER_A_REFUSAL = 1.0
+_REFUSAL_ACK_SECONDS = 1.0
 
 
 class ServerOptions(TypedDict, total=False):
@@ -36,7 +35,7 @@ class ServerOptions(TypedDict, total=False):
 
 
 class Served(NamedTuple):
-    """One version of a store or a model, and what a client is told of it."""
+    """One version of a store or a model, and what its clients are told about it."""
 
     export: Export
     manifest: bytes
@@ -51,6 +50,8 @@ class Server(ABC):
     `rails` names the devices in use; if there are none, `no_verbs_reason` says why.
     """
 
+    _TCP_MODE: Mode
+
     def __init__(
         self,
         listen: Address,
@@ -63,11 +64,10 @@ class Server(ABC):
         traffic_class: int | None = None,
         service_level: int | None = None,
     ) -> None:
-        check_priority(traffic_class, service_level)
-        specs = parse_rails(rails or ())
+        devices.check_priority(traffic_class, service_level)
+        specs = devices.parse_rails(rails or ())
         self._process = os.getpid()
-        self._devices: list[Device] = []
-        self._devices_lock = threading.Lock()  # pyverbs crashes on a device that is closed
+        self._devices = devices.Devices()
         self.no_verbs_reason: str | None = "verbs were not asked for" if rails is None else None
         self._listener = Listener(listen, allow, tls, max_connections, handshake_timeout)
         self._counters = self._listener.counters
@@ -80,15 +80,15 @@ class Server(ABC):
             if rails is not None:
                 self._register(specs)
             for device in self._devices:
-                device.spec = device.spec.or_else(traffic_class, service_level)
+                device.spec = device.spec.with_defaults(traffic_class, service_level)
             self.rails = [device.name for device in self._devices]
             self._listener.start(self._serve)
             on_failure.pop_all()
 
     def status(self) -> Status:
         """What `slotwise status` shows."""
-        status = self._counters.added_to(self._holdings())
-        with self._devices_lock:
+        status = self._counters.add_to(self._describe())
+        with self._devices.lock:
             status.rails = {device.name: bool(offer_rail(device)) for device in self._devices}
         status.no_verbs_reason = self.no_verbs_reason
         return status
@@ -97,7 +97,7 @@ class Server(ABC):
         if os.getpid() != self._process:  # a forked child shares the sockets and the devices
             return
         self._listener.close()
-        self._close_devices()
+        self._devices.close()
         for export in self._exports():
             export.close()
 
@@ -109,74 +109,74 @@ class Server(ABC):
 
     @abstractmethod
     def _load(self) -> None:
-        """Slow reading, done once the options have passed and before any client is heard."""
+        """Does the slow reading, after the options are checked and before any client is served."""
 
     @abstractmethod
     def _exports(self) -> list[Export]:
-        """Those that new clients get."""
+        """The exports that new clients get."""
 
     @abstractmethod
-    def _holdings(self) -> Status: ...
+    def _describe(self) -> Status:
+        """The part of the status that says what this server holds."""
 
     @abstractmethod
     def _read_name(self, channel: Channel) -> str | None:
-        """What the client wants: empty where it has no choice, and None for the status."""
+        """The model that the client names: empty for an expert server, and None for the status."""
 
     @abstractmethod
-    def _choose(self, channel: Channel, name: str) -> Served:
-        """Retains the export, or raises `NotServed`."""
+    def _acquire(self, channel: Channel, name: str) -> Served:
+        """Returns that model with its export retained, or raises `NotServed`."""
 
     @abstractmethod
-    def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None: ...
+    def _serve_tcp(self, channel: Channel, export: Export) -> None:
+        """Answers read requests until the client leaves."""
 
-    def _register(self, specs: Sequence[RailSpec]) -> None:
+    def _register(self, specs: Sequence[devices.RailSpec]) -> None:
         try:
-            self._devices = open_devices(specs)
-            needed = len(self._devices) * sum(
-                len(s) for export in self._exports() for s in export.spans
-            )
+            self._devices = devices.open_devices(specs)
+            needed = len(self._devices) * sum(export.size for export in self._exports())
             for export in self._exports():
                 export.register(self._devices, needed)
-        except (NoVerbs, OSError) as fault:
+        except (NoVerbs, OSError) as error:
             if specs:
                 raise
-            self._close_devices()
+            self._devices.close()
             for export in self._exports():
                 export.unmap()
-            self.no_verbs_reason = str(fault)
+            self.no_verbs_reason = str(error)
 
     def _serve(self, channel: Channel, deadline: Deadline) -> None:
         with ExitStack() as held:
             try:
-                request = self._greet(channel, deadline, held)
-            except HungUp:  # before it asked for any bytes, as a health probe does
+                request = self._handshake(channel, deadline, held)
+            except HungUp:  # it left before asking for any bytes, as a health probe does
                 return
             if request:
-                self._answer(channel, *request)
+                self._serve_reads(channel, *request)
                 return
         with suppress(HungUp):
             channel.send(encode_status(self.status()))
 
-    def _greet(
+    def _handshake(
         self, channel: Channel, deadline: Deadline, held: ExitStack
     ) -> tuple[Export, int] | None:
-        """A client's files and mode, or None if the caller wants only the status."""
+        """Sends the manifest, and returns the client's files and mode, or None for the status."""
         if (name := self._read_name(channel)) is None:
             return None
         try:
-            held.enter_context(self._counters.place())
-            served = self._choose(channel, name)
+            held.enter_context(self._counters.admission())
+            served = self._acquire(channel, name)
         except (Refused, NotServed) as refusal:
             held.close()
             try:
                 channel.send(encode_refusal(str(refusal)))
                 # An expert server speaks first, and learns only now who called. A probe hangs up,
                 # our client answers, and any other waits for the rest of the refusal's frame.
-                deadline.renew(_SECONDS_TO_ANSWER_A_REFUSAL)
+                deadline.renew(_REFUSAL_ACK_SECONDS)
                 if not name and protocol.read_mode(channel.read) is None:
                     return None
-            except LinkLost as fault:
-                if isinstance(fault, HungUp) and not name:
+            except LinkLost as error:
+                if isinstance(error, HungUp) and not name:
                     raise
             raise
         held.callback(served.export.release)
@@ -184,21 +184,20 @@ class Server(ABC):
         mode = protocol.read_mode(channel.read)
         return None if mode is None else (served.export, mode)
 
-    def _answer(self, channel: Channel, export: Export, mode: int) -> None:
-        if mode in (
-            protocol.Mode.VERBS,
-            protocol.Mode.VERBS_IN_PIECES,
-            protocol.Mode.VERBS_WITH_LIDS,
-        ):
+    def _serve_reads(self, channel: Channel, export: Export, mode: int) -> None:
+        if mode in (Mode.VERBS, Mode.VERBS_IN_PIECES, Mode.VERBS_WITH_LIDS):
             if not self._devices:
                 raise PeerError(f"it asked for verbs, but {self.no_verbs_reason}")
-            if mode == protocol.Mode.VERBS and not export.one_region_a_file:
+            if mode == Mode.VERBS and not export.has_whole_file_regions:
                 raise PeerError("it cannot read files that are registered in pieces")
             with self._counters.client("verbs"):
                 serve_verbs(channel, self._devices, export.regions, mode)
-        else:
+        elif mode == self._TCP_MODE:
             with self._counters.client("tcp"):
-                self._serve_tcp(channel, mode, export)
+                channel.end_handshake()
+                self._serve_tcp(channel, export)
+        else:
+            raise PeerError(f"it asked for the unknown mode {mode}")
 
     def _refuse_read(self, channel: Channel, what: str) -> None:
         self._counters.error("refused_read", f"refused a read of {what}")
@@ -206,11 +205,6 @@ class Server(ABC):
 
     def _send_manifest(self, channel: Channel, served: Served) -> None:
         rails = [offer_rail(device) for device in self._devices]
-        pieces = piece_bytes(self._devices) if rails else None
+        pieces = devices.piece_bytes(self._devices) if rails else None
         offer = protocol.Offer(rails, served.stamp, served.digest, pieces, served.checksums)
         channel.send(*protocol.encode_manifest(served.manifest, offer))
-
-    def _close_devices(self) -> None:
-        with self._devices_lock:
-            while self._devices:
-                self._devices.pop().close()

@@ -1,4 +1,4 @@
-"""Files on offer: open for TCP, and mapped and registered read-only for verbs, once."""
+"""A server's files: open for TCP, and mapped and registered read-only for verbs."""
 
 import errno
 import hashlib
@@ -22,10 +22,10 @@ _HEAD_BYTES = 4096
 
 
 class Export:
-    """The files of one store or model. Of each, verbs reach only `span`, by default all.
+    """The files of one store or model. Verbs can read only `span` of each, by default all.
 
     They stay open until their server and every client that it gave them to have called `release`.
-    `files` are those of `paths`, if they are open already.
+    `files` are the open files of `paths`, if the caller has them already.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Export:
         self.paths = paths
         self.sizes = [stat.st_size for stat in stats]
         self.spans = [span or range(size) for size in self.sizes]
+        self.size = sum(map(len, self.spans))
         self._versions = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
         self._heads = [os.pread(descriptor, _HEAD_BYTES, 0) for descriptor in self.descriptors]
         self.stamp = hashlib.sha256(repr(self._versions).encode()).hexdigest()[:16]
@@ -62,51 +63,51 @@ class Export:
                 self.close()
 
     @property
-    def one_region_a_file(self) -> bool:
-        """Whether each whole file is one region, as the first two verbs handshakes assume."""
+    def has_whole_file_regions(self) -> bool:
+        """Whether each whole file is one region, as Metrale Engine's handshake assumes."""
         unsplit = all(len(regions) == len(self.sizes) for regions in self.regions.values())
         return unsplit and self.sizes == list(map(len, self.spans))
 
-    def reaches(self, region: int, end: int) -> bool:
+    def has_bytes(self, file: int, end: int) -> bool:
         """Whether the file still has its first `end` bytes. If not, the log says so."""
-        size = os.lseek(self.descriptors[region], 0, os.SEEK_END)  # quicker than fstat
+        size = os.lseek(self.descriptors[file], 0, os.SEEK_END)  # quicker than fstat
         if size < end:
-            self._report(region, f"was cut short, from {self.sizes[region]} bytes to {size}")
+            self._report(file, f"was cut short, from {self.sizes[file]} bytes to {size}")
         return size >= end
 
-    def cut_short(self) -> list[Path]:
+    def truncated_paths(self) -> list[Path]:
         files = zip(self.paths, self.descriptors, self.spans, strict=True)
         return [path for path, file, span in files if os.fstat(file).st_size < span.stop]
 
-    def rewritten(self, region: int) -> bool:
+    def was_rewritten(self, file: int) -> bool:
         """Whether the file was changed in place, other than by losing its end."""
-        descriptor, (size, modified) = self.descriptors[region], self._versions[region]
+        descriptor, (size, modified) = self.descriptors[file], self._versions[file]
         stat = os.fstat(descriptor)
         if stat.st_mtime_ns == modified:
             return False
         head = os.pread(descriptor, _HEAD_BYTES, 0)
-        if stat.st_size < size and self._heads[region].startswith(head):
+        if stat.st_size < size and self._heads[file].startswith(head):
             return False
-        self._report(region, "was written to")
+        self._report(file, "was written to")
         return True
 
     def register(self, devices: Sequence[Device], needed: int) -> None:
         try:
             self._register(devices, needed, mmap.MAP_SHARED)
-        except OSError as fault:
-            if fault.errno != errno.EFAULT:
+        except OSError as error:
+            if error.errno != errno.EFAULT:
                 raise
             # Before Linux 6.2 every pinned page counts as written, so a private one is copied.
             log.warning(
                 "this kernel cannot register a read-only file, as Linux 6.2 can: "
                 "the server copies %d bytes of %s into its own memory",
-                sum(map(len, self.spans)),
+                self.size,
                 printable(str(self.paths[0].parent)),
             )
             self._register(devices, needed, mmap.MAP_PRIVATE)
 
     def unmap(self) -> None:
-        """Call once the regions are closed: until then the adapter may read the mappings."""
+        """The regions must be closed first: until then the adapter may read the mappings."""
         self._registrations.clear()
         self._maps.clear()
 
@@ -138,10 +139,10 @@ class Export:
                     self.regions[device].append((address, registration.rkey))
             on_failure.pop_all()
 
-    def _report(self, region: int, event: str) -> None:
-        if region not in self._reported:
-            self._reported.add(region)
-            path = printable(str(self.paths[region]))
+    def _report(self, file: int, event: str) -> None:
+        if file not in self._reported:
+            self._reported.add(file)
+            path = printable(str(self.paths[file]))
             log.warning("%s %s while it was being served", path, event)
 
 

@@ -1,4 +1,4 @@
-"""Accepts connections, turns away the unwanted, and gives each of the rest a thread."""
+"""Accepts connections, enforces the allowlist and the limits, and keeps a server's counters."""
 
 import ipaddress
 import logging
@@ -6,22 +6,102 @@ import math
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Literal, get_args
 
+import msgspec
 import numpy as np
 
 from slotwise.rdma.errors import LinkLost, NotServed, PeerError, Refused
-from slotwise.rdma.server.counters import Counters
+from slotwise.rdma.status import Status, printable
 from slotwise.rdma.transport.address import Address
-from slotwise.rdma.transport.channel import Channel, Deadline, check_tls
+from slotwise.rdma.transport.channel import Channel, Deadline
+from slotwise.rdma.transport.tls import check_tls
 
 log = logging.getLogger("slotwise.rdma")
-_SPARE_CONNECTIONS = 256  # on which a full server says that it is, or gives its status
+ErrorKind = Literal["not_allowed", "full", "not_served", "refused_read", "dropped"]
+_SPARE_CONNECTIONS = 256  # beyond `max_connections`, for sending refusals and the status
+# A probe or a status call is admitted for a moment, which must not get a client refused.
+_ADMISSION_WAIT_SECONDS = 0.25
+_REPEAT_LOG_SECONDS = 60
+
+
+class ServerCounters:
+    """What a server has done since it started, and how many more clients it has room for."""
+
+    def __init__(self, max_connections: int) -> None:
+        self._max_connections = max_connections
+        self._started = self._logged_since = time.monotonic()
+        self._admitted = self._tcp_bytes = 0
+        self._clients = {"tcp": 0, "verbs": 0}
+        self._errors = dict.fromkeys(get_args(ErrorKind), 0)
+        self._last_error: str | None = None
+        self._logged: set[str] = set()
+        self._lock = threading.Lock()
+        self._vacancy = threading.Condition(self._lock)
+
+    @contextmanager
+    def admission(self) -> Iterator[None]:
+        """Holds one of `max_connections`. Raises `Refused` if all are taken."""
+        with self._vacancy:
+            if not self._vacancy.wait_for(self._has_room, _ADMISSION_WAIT_SECONDS):
+                raise Refused(f"the server is full, at --max-connections {self._max_connections}")
+            self._admitted += 1
+        try:
+            yield
+        finally:
+            with self._vacancy:
+                self._admitted -= 1
+                self._vacancy.notify()
+
+    @contextmanager
+    def client(self, transport: str) -> Iterator[None]:
+        with self._lock:
+            self._clients[transport] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._clients[transport] -= 1
+
+    def sent(self, count: int) -> None:
+        with self._lock:
+            self._tcp_bytes += count
+
+    def error(self, kind: ErrorKind, message: str) -> None:
+        """Counts every error, but logs a repeat only once a minute: a refused client retries."""
+        message, now = printable(message), time.monotonic()
+        with self._lock:
+            self._errors[kind] += 1
+            self._last_error = message
+            if now - self._logged_since > _REPEAT_LOG_SECONDS:
+                self._logged, self._logged_since = set(), now
+            is_new = message not in self._logged
+            self._logged.add(message)
+        if is_new:
+            log.warning("%s", message)
+
+    def add_to(self, status: Status) -> Status:
+        with self._lock:
+            return msgspec.structs.replace(
+                status,
+                uptime_seconds=round(time.monotonic() - self._started, 3),
+                clients=dict(self._clients),
+                max_connections=self._max_connections,
+                full=not self._has_room(),
+                tcp_bytes_served=self._tcp_bytes,
+                errors=dict(self._errors),
+                last_error=self._last_error,
+            )
+
+    def _has_room(self) -> bool:
+        return self._admitted < self._max_connections
 
 
 class Listener:
-    """Binds at once, and accepts after `start`."""
+    """Binds at once. After `start` it accepts connections, and gives each a thread."""
 
     def __init__(
         self,
@@ -40,9 +120,9 @@ class Listener:
         check_tls(tls, server=True)
         self._allowed = [_network(text) for text in ([allow] if isinstance(allow, str) else allow)]
         self._tls = tls
-        places = math.ceil(min(max_connections, 1 << 20))
-        self.capacity = places + _SPARE_CONNECTIONS
-        self.counters = Counters(places)
+        limit = math.ceil(min(max_connections, 1 << 20))
+        self.capacity = limit + _SPARE_CONNECTIONS
+        self.counters = ServerCounters(limit)
         self._handshake_timeout = handshake_timeout
         self._socket = _bind(address)
         self.address = Address(*self._socket.getsockname()[:2])
@@ -57,7 +137,7 @@ class Listener:
         self._acceptor.start()
 
     def close(self) -> None:
-        """Hang up on every client, and wait for their threads."""
+        """Hangs up on every client, and waits for their threads."""
         self._closing.set()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # wakes `accept`
@@ -75,16 +155,16 @@ class Listener:
         while not self._closing.is_set():
             try:
                 sock, (host, *_) = self._socket.accept()
-            except OSError as fault:  # closing, or out of file descriptors for now
+            except OSError as error:  # closing, or out of file descriptors for now
                 if not self._closing.wait(0.1):
-                    log.warning("cannot accept a connection: %s", fault)
+                    log.warning("cannot accept a connection: %s", error)
                 continue
             try:
                 self._admit(sock, host)
             except ConnectionError:  # a probe, which has reset its connection already
                 sock.close()
-            except Exception as fault:  # whatever it is, the next client must be heard
-                self.counters.error("dropped", f"dropped {host}: {fault}")
+            except Exception as error:  # whatever it is, the next client must be accepted
+                self.counters.error("dropped", f"dropped {host}: {error}")
                 sock.close()
 
     def _admit(self, sock: socket.socket, peer: str) -> None:
@@ -96,25 +176,27 @@ class Listener:
             return
         if len(self._clients) >= self.capacity:
             raise PeerError(f"{self.capacity} connections are open already")
-        if self._tls:  # the client's own thread shakes hands, at its first read or write
+        if self._tls:  # the client's own thread does the handshake, at its first read or write
             sock = self._tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
         channel = Channel(sock, deadline := Deadline(self._handshake_timeout))
-        thread = threading.Thread(target=self._attend, args=(channel, deadline, host), daemon=True)
+        thread = threading.Thread(
+            target=self._run_client, args=(channel, deadline, host), daemon=True
+        )
         with self._lock:
             thread.start()
             self._clients[channel] = thread
 
-    def _attend(self, channel: Channel, deadline: Deadline, host: object) -> None:
+    def _run_client(self, channel: Channel, deadline: Deadline, host: object) -> None:
         try:
             self._serve(channel, deadline)
         except Refused as refusal:
             self.counters.error("full", f"refused {host}: {refusal}")
         except NotServed as refusal:
             self.counters.error("not_served", f"refused {host}: {refusal}")
-        except PeerError as fault:
-            has_left = isinstance(fault, LinkLost) and not channel.in_handshake
+        except PeerError as error:
+            has_left = isinstance(error, LinkLost) and not channel.in_handshake
             if not (has_left or self._closing.is_set()):
-                self.counters.error("dropped", f"dropped {host}: {fault}")
+                self.counters.error("dropped", f"dropped {host}: {error}")
         finally:
             with self._lock:
                 del self._clients[channel]
@@ -133,6 +215,6 @@ def _bind(address: Address) -> socket.socket:
     family = socket.AF_INET6 if ipv6 else socket.AF_INET
     try:
         return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=ipv6)
-    except OSError as fault:
-        reason = str(fault.strerror or fault).partition(" (while")[0]
+    except OSError as error:
+        reason = str(error.strerror or error).partition(" (while")[0]
         raise OSError(f"cannot listen on {address}: {reason}") from None

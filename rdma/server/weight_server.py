@@ -1,9 +1,10 @@
-"""The server of the weight and LoRA tiers."""
+"""`WeightServer`, which serves safetensors models and LoRA adapters as they are on disk."""
 
 import json
 import logging
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,14 +13,13 @@ from typing import NamedTuple, Unpack
 import msgspec
 
 from slotwise.rdma import protocol
-from slotwise.rdma.errors import NotServed, NoVerbs, PeerError
-from slotwise.rdma.pack.checkpoint import Checkpoint, folder_stamp
+from slotwise.rdma.errors import NotServed, NoVerbs
+from slotwise.rdma.pack.checkpoint import MODEL_FILES, Checkpoint, folder_stamp
 from slotwise.rdma.server.base import Served, Server, ServerOptions
 from slotwise.rdma.server.exports import Export
-from slotwise.rdma.server.folders import assign_names, is_parent, list_names, subfolders
-from slotwise.rdma.status import Model, Status, printable
-from slotwise.rdma.store.open_files import make_room_for_files
-from slotwise.rdma.store.shards import sample_digest
+from slotwise.rdma.status import Model, Status, list_names, printable
+from slotwise.rdma.store.checksums import sample_digest
+from slotwise.rdma.store.expert_store import make_room_for_files
 from slotwise.rdma.store.weight_manifest import Source, WeightManifest
 from slotwise.rdma.transport.address import WEIGHT_PORT, Address
 from slotwise.rdma.transport.channel import Channel
@@ -29,7 +29,7 @@ log = logging.getLogger("slotwise.rdma")
 _UNSERVABLE = (OSError, ValueError, NoVerbs)
 
 
-class _Save(NamedTuple):
+class _SavedModel(NamedTuple):
     """A folder as it was when it was last read."""
 
     checkpoint: Checkpoint
@@ -40,8 +40,11 @@ class WeightServer(Server):
     """Serves safetensors folders, and each one in a parent folder that holds no model itself.
 
     By default it listens on a free port of loopback. A client gets a folder as it is when that
-    client connects, and keeps those files.
+    client connects, and keeps those files. So a save must replace files, as `save_pretrained` does:
+    a write in place gives connected clients a `PeerError`.
     """
+
+    _TCP_MODE = protocol.Mode.TCP_SPANS
 
     def __init__(
         self,
@@ -54,8 +57,8 @@ class WeightServer(Server):
         self._given = [Path(os.path.abspath(Path(folder).expanduser())) for folder in given]
         if not self._given:
             raise ValueError("there is no folder to serve")
-        self._parents = set(filter(is_parent, self._given))
-        self._saves: dict[Path, _Save] = {}
+        self._parents = set(filter(_is_parent, self._given))
+        self._saves: dict[Path, _SavedModel] = {}
         self._skipped: dict[Path, str] = {}
         self._folders: dict[str, Path] = {}  # by each of their names
         self._locks: dict[Path, threading.Lock] = {}
@@ -67,12 +70,12 @@ class WeightServer(Server):
     def names(self) -> list[str]:
         """Each folder's own name or, where two share one, the path's end that tells them apart.
 
-        A request is only ever looked up among the folders' names.
+        A requested name is only looked up among the known names, and never opened as a path.
         """
         return list(self._named_saves())
 
     def rescan(self) -> None:
-        """Serve the folders that have appeared, and no longer those that have gone.
+        """Serves the folders that have appeared, and drops those that have gone.
 
         One that cannot be read is logged and skipped. Connected clients keep their files.
         A parent that cannot be listed raises `OSError`, and nothing changes.
@@ -93,7 +96,7 @@ class WeightServer(Server):
             super().close()
 
     def _load(self) -> None:
-        """A folder that was named must be sound, and so must one in each parent that has any."""
+        """Each named folder must load, and so must one subfolder of each parent that has any."""
         named = [folder for folder in dict.fromkeys(self._given) if folder not in self._parents]
         checkpoints = list(map(Checkpoint, named))
         make_room_for_files(sum(len(checkpoint.shards) for checkpoint in checkpoints))
@@ -104,41 +107,41 @@ class WeightServer(Server):
         self._scan(self._find_folders())
 
     def _check_parent(self, parent: Path) -> None:
-        faults = []
-        for folder in subfolders(parent):
+        errors = []
+        for folder in _subfolders(parent):
             try:
-                self._follow(folder)
+                self._refresh(folder)
                 return
-            except _UNSERVABLE as fault:
-                faults.append(fault)
-        if faults:
-            raise ValueError(f"{parent} holds no model, nor does a folder in it: {faults[0]}")
+            except _UNSERVABLE as error:
+                errors.append(error)
+        if errors:
+            raise ValueError(f"{parent} holds no model, nor does a folder in it: {errors[0]}")
 
     def _find_folders(self) -> list[Path]:
-        groups = (subfolders(each) if each in self._parents else [each] for each in self._given)
+        groups = (_subfolders(each) if each in self._parents else [each] for each in self._given)
         return list(dict.fromkeys(folder for group in groups for folder in group))
 
     def _scan(self, folders: list[Path]) -> None:
         for folder in folders:
             with self._locks.setdefault(folder, threading.Lock()):
                 try:
-                    self._follow(folder)
+                    self._refresh(folder)
                 except _UNSERVABLE:
                     log.warning("skipped %s", self._skipped[folder])
         saves = dict(self._saves)
         # A newcomer takes no name from a folder that clients know by it.
         kept = {name: folder for name, folder in self._folders.items() if folder in saves}
-        fresh = assign_names([saves[folder].checkpoint for folder in folders if folder in saves])
+        fresh = _assign_names([saves[folder].checkpoint for folder in folders if folder in saves])
         self._folders = kept | {name: at for name, at in fresh.items() if name not in kept}
 
-    def _follow(self, folder: Path) -> None:
-        """Reads a folder that is new, or was saved again. One that is gone has nothing newer."""
+    def _refresh(self, folder: Path) -> None:
+        """Reads a folder that is new, or was saved again. A deleted one is served as it was."""
         save = self._saves.get(folder)
         try:
             if not save or (folder.exists() and folder_stamp(folder) != save.checkpoint.stamp):
                 self._open(Checkpoint(folder))
-        except _UNSERVABLE as fault:
-            self._skipped[folder] = printable(f"{folder.name}: {fault}")
+        except _UNSERVABLE as error:
+            self._skipped[folder] = printable(f"{folder.name}: {error}")
             raise
         self._skipped.pop(folder, None)
 
@@ -147,13 +150,13 @@ class WeightServer(Server):
         with ExitStack() as on_failure:
             export = Export(checkpoint.shards)
             on_failure.callback(export.release)
-            served = _describe(checkpoint, export)
+            served = _make_served(checkpoint, export)
             if self._devices:
-                export.register(self._devices, len(self._devices) * sum(export.sizes))
+                export.register(self._devices, len(self._devices) * export.size)
             on_failure.pop_all()
-        self._replace(checkpoint.folder, _Save(checkpoint, served))
+        self._replace(checkpoint.folder, _SavedModel(checkpoint, served))
 
-    def _replace(self, folder: Path, save: _Save | None) -> None:
+    def _replace(self, folder: Path, save: _SavedModel | None) -> None:
         earlier = self._saves.get(folder)
         if save:
             self._saves[folder] = save
@@ -163,16 +166,16 @@ class WeightServer(Server):
         if earlier:
             earlier.served.export.release()
 
-    def _named_saves(self) -> dict[str, _Save]:
+    def _named_saves(self) -> dict[str, _SavedModel]:
         saves = dict(self._saves)  # a rescan may change them meanwhile
         return {name: saves.pop(at) for name, at in self._folders.items() if at in saves}
 
     def _exports(self) -> list[Export]:
         return [save.served.export for save in self._saves.values()]
 
-    def _holdings(self) -> Status:
+    def _describe(self) -> Status:
         models = [
-            Model(name, checkpoint.revision, sum(served.export.sizes))
+            Model(name, checkpoint.revision, served.export.size)
             for name, (checkpoint, served) in self._named_saves().items()
         ]
         return Status(kind="weights", models=models, skipped=list(self._skipped.values()))
@@ -180,7 +183,7 @@ class WeightServer(Server):
     def _read_name(self, channel: Channel) -> str | None:
         return protocol.read_model_request(channel.read)
 
-    def _choose(self, channel: Channel, name: str) -> Served:
+    def _acquire(self, channel: Channel, name: str) -> Served:
         folder = self._folders.get(name.rstrip("/"))
         if folder and (lock := self._locks.get(folder)):
             with channel.pause_deadline(), lock:
@@ -191,24 +194,24 @@ class WeightServer(Server):
 
     def _retain(self, folder: Path, name: str) -> Served:
         try:
-            self._follow(folder)
-        except _UNSERVABLE as fault:
-            raise NotServed(f"{name!r} has changed, and cannot be served: {fault}") from None
+            self._refresh(folder)
+        except _UNSERVABLE as error:
+            raise NotServed(f"{name!r} has changed, and cannot be served: {error}") from None
         served = self._saves[folder].served
         served.export.retain()
         return served
 
-    def _serve_tcp(self, channel: Channel, mode: int, export: Export) -> None:
-        if mode != protocol.Mode.TCP_SPANS:
-            raise PeerError(f"it asked for the unknown mode {mode}")
-        channel.end_handshake()
+    def _serve_tcp(self, channel: Channel, export: Export) -> None:
+        request = protocol.SPAN_REQUEST
         while True:
-            shard, offset, length = protocol.SPAN_REQUEST.unpack(
-                channel.read(protocol.SPAN_REQUEST.size)
-            )
+            shard, offset, length = request.unpack(channel.read(request.size))
             known = shard < len(export.sizes) and 0 < length <= export.sizes[shard] - offset
-            # A client that takes no checksums could not tell other bytes.
-            if known and export.reaches(shard, offset + length) and not export.rewritten(shard):
+            # A client that takes no checksums could not detect a rewritten file.
+            if (
+                known
+                and export.has_bytes(shard, offset + length)
+                and not export.was_rewritten(shard)
+            ):
                 channel.send_file(protocol.OK, export.descriptors[shard], offset, length)
                 self._counters.sent(length)
             else:
@@ -216,7 +219,7 @@ class WeightServer(Server):
                 self._refuse_read(channel, str(what))
 
 
-def _describe(checkpoint: Checkpoint, export: Export) -> Served:
+def _make_served(checkpoint: Checkpoint, export: Export) -> Served:
     if len(checkpoint.shards) > protocol.MAX_REGIONS:
         raise ValueError(f"{checkpoint.folder} is over the limit of {protocol.MAX_REGIONS} shards")
     adapter = checkpoint.adapter_config()
@@ -245,3 +248,44 @@ def _describe(checkpoint: Checkpoint, export: Export) -> Served:
     served = Served(export, body, export.stamp, sample_digest(checkpoint.shards), checksums)
     checkpoint.check_unchanged()  # so all of this is of the files that `export` has open
     return served
+
+
+def _is_parent(folder: Path) -> bool:
+    """Whether it is a folder of models and not a model itself. An empty folder counts."""
+    if not folder.is_dir() or any(any(folder.glob(name)) for name in MODEL_FILES):
+        return False
+    entries = [path for path in folder.iterdir() if _is_visible(path)]
+    return not entries or any(map(os.path.isdir, entries))
+
+
+def _subfolders(parent: Path) -> list[Path]:
+    """Unlike `glob`, this raises for an unreadable parent, and skips broken links."""
+    try:
+        return sorted(filter(os.path.isdir, filter(_is_visible, parent.iterdir())))
+    except FileNotFoundError:
+        return []
+
+
+def _assign_names(checkpoints: list[Checkpoint]) -> dict[str, Path]:
+    """Each folder's hub name, folder name and full path. Metrale's clients use the last two."""
+    usual = [dict.fromkeys((each.name, each.folder.name)) for each in checkpoints]
+    suffixes = [_path_suffixes(checkpoint.folder) for checkpoint in checkpoints]
+    claims = Counter(name for names in usual for name in names)
+    sharers = Counter(suffix for some in suffixes for suffix in some)
+    folders: dict[str, Path] = {}
+    for index, checkpoint in enumerate(checkpoints):
+        names = [name for name in usual[index] if claims[name] == 1]
+        names = names or [
+            suffix for suffix in suffixes[index] if sharers[suffix] == 1 and suffix not in claims
+        ]
+        folders |= dict.fromkeys([*names, str(checkpoint.folder)], checkpoint.folder)
+    return folders
+
+
+def _path_suffixes(folder: Path) -> list[str]:
+    """For /a/b/c these are b/c and a/b/c."""
+    return ["/".join(folder.parts[-count:]) for count in range(2, len(folder.parts))]
+
+
+def _is_visible(path: Path) -> bool:
+    return not path.name.startswith(".") and path.name != "lost+found"

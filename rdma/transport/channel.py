@@ -14,27 +14,27 @@ from typing import Self
 from slotwise.rdma.errors import HungUp, LinkLost
 from slotwise.rdma.transport.address import Address
 
-TICK = 0.05  # seconds between looks at the deadline while a peer is silent
+TICK = 0.05  # seconds between checks of the deadline while a peer is silent
 _DEAD_PEER_SECONDS = 60
-_DIAL_SECONDS = 1.0  # a try; the kernel too would send its SYN again by then
+_DIAL_SECONDS = 1.0  # for each attempt; the kernel would resend its SYN by then too
 _TLS_PIECE = 1 << 18
 LOOPBACK_UNSENT_BYTES = 16 << 10
 
 
 class Deadline:
     def __init__(self, seconds: float) -> None:
-        self._cut_short = False
+        self._expired = False
         self.renew(seconds)
 
     def renew(self, seconds: float) -> None:
         self._at = time.monotonic() + seconds
 
     def expire(self) -> None:
-        """End for good, from another thread, the waits that use this deadline."""
-        self._cut_short = True
+        """Ends the waits that use this deadline, for good. Any thread may call it."""
+        self._expired = True
 
     def left(self) -> float:
-        if (left := self._at - time.monotonic()) <= 0 or self._cut_short:
+        if (left := self._at - time.monotonic()) <= 0 or self._expired:
             raise LinkLost("timed out")
         return left
 
@@ -48,7 +48,7 @@ class Channel:
         self.plain = not isinstance(sock, ssl.SSLSocket)
         self._receive_flags = 0
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A host that lost power sends no FIN, and would keep its place on a server for ever.
+        # A host that lost power sends no FIN, and would hold a server's connection for ever.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAD_PEER_SECONDS // 2)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _DEAD_PEER_SECONDS // 6)
@@ -60,9 +60,9 @@ class Channel:
         try:
             sock = _connect(address, deadline)
             if tls:
-                sock = _secure(sock, tls, address.host, deadline)
-        except OSError as fault:
-            raise LinkLost(f"cannot connect: {fault.strerror or fault}") from None
+                sock = _tls_handshake(sock, tls, address.host, deadline)
+        except OSError as error:
+            raise LinkLost(f"cannot connect: {error.strerror or error}") from None
         return cls(sock, deadline)
 
     @property
@@ -71,19 +71,19 @@ class Channel:
 
     @contextmanager
     def pause_deadline(self) -> Iterator[None]:
-        """For this end's own work, which the peer must not be cut off for."""
+        """Stops the clock during this end's own work, so that the peer is not timed out for it."""
         assert self._deadline
         left = self._deadline.left()
         yield
         self._deadline.renew(left)
 
     def end_handshake(self) -> None:
-        """Lift the deadline: a server waits for its client's next request as long as it lives."""
+        """Lifts the deadline: a server waits for its client's next request as long as it lives."""
         self._deadline = None
         self._socket.settimeout(None)
 
     def start_streaming(self) -> None:
-        """Lift the deadline, and make `receive` return, and `send` fail, after `TICK` seconds."""
+        """Lifts the deadline, and makes `receive` return, and `send` fail, after `TICK` seconds."""
         self._deadline = None
         if not self.plain:
             self._socket.settimeout(TICK)
@@ -96,17 +96,17 @@ class Channel:
         self._receive_flags = socket.MSG_WAITALL
 
     def receive(self, into: memoryview) -> int:
-        """Fill the start of `into`, and return how much; 0 if the peer was silent."""
+        """Fills the start of `into`, and returns the count, which is 0 if the peer was silent."""
         try:
             count = self._socket.recv_into(into, 0, self._receive_flags)
-        except OSError as fault:
-            self._pass_on_foreign(fault)
+        except OSError as error:
+            self._reraise_if_from_signal(error)
             # The kernel's own ETIMEDOUT is a TimeoutError too, but carries an errno.
-            if isinstance(fault, BlockingIOError) or (
-                isinstance(fault, TimeoutError) and fault.errno is None
+            if isinstance(error, BlockingIOError) or (
+                isinstance(error, TimeoutError) and error.errno is None
             ):
                 return 0
-            raise _lost(fault) from None
+            raise _as_link_lost(error) from None
         if not count:
             raise HungUp("the peer closed the connection")
         return count
@@ -126,12 +126,12 @@ class Channel:
                 if self._deadline:
                     self._socket.settimeout(self._deadline.left())
                 self._socket.sendall(part)
-        except OSError as fault:
-            self._pass_on_foreign(fault)
-            raise _lost(fault) from None
+        except OSError as error:
+            self._reraise_if_from_signal(error)
+            raise _as_link_lost(error) from None
 
     def send_file(self, head: bytes, descriptor: int, offset: int, length: int) -> None:
-        """Send `head` and a span of a file, straight from the page cache unless TLS is on."""
+        """Sends `head` and a span of a file, straight from the page cache unless TLS is on."""
         end = offset + length
         try:
             self._socket.sendall(head, socket.MSG_MORE if self.plain else 0)
@@ -145,8 +145,8 @@ class Channel:
                 if not sent:
                     raise OSError("a file was cut short while it was being served")
                 offset += sent
-        except OSError as fault:
-            raise _lost(fault) from None
+        except OSError as error:
+            raise _as_link_lost(error) from None
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -157,7 +157,7 @@ class Channel:
         return bool(poller.poll(0))
 
     def interrupt(self) -> None:
-        """Wake, with an error, a thread that is blocked on this channel."""
+        """Wakes a thread that is blocked on this channel, with an error."""
         with suppress(OSError):
             # SSLSocket's own method would drop the TLS state under that thread.
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
@@ -165,33 +165,16 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
-    def _pass_on_foreign(self, fault: OSError) -> None:
+    def _reraise_if_from_signal(self, error: OSError) -> None:
         """A blocking socket's errors have an errno. A signal handler's TimeoutError has none."""
-        if fault.errno is None and self.plain and self._socket.gettimeout() is None:
-            raise fault
-
-
-def check_tls(tls: ssl.SSLContext | None, *, server: bool) -> None:
-    """A context made for the other end would fail only later, at every connection."""
-    if not tls:
-        return
-    if not isinstance(tls, ssl.SSLContext):
-        raise ValueError(f"tls is an ssl.SSLContext or None, not {tls!r}")
-    if server and (tls.protocol == ssl.PROTOCOL_TLS_CLIENT or tls.check_hostname):
-        raise ValueError(
-            "tls is a client's context: make a server's with "
-            "ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) and load_cert_chain"
-        )
-    if not server and tls.protocol == ssl.PROTOCOL_TLS_SERVER:
-        raise ValueError(
-            "tls is a server's context: make a client's with ssl.create_default_context(cafile=...)"
-        )
+        if error.errno is None and self.plain and self._socket.gettimeout() is None:
+            raise error
 
 
 def unpace_loopback(sock: socket.socket) -> None:
-    """Loopback has no congestion, and where BBR is the default its pacing only slows it.
+    """Turns off BBR's pacing on loopback, which has no congestion, and limits unsent bytes.
 
-    Bytes that queue unsent there are sent later on the receiver's core, which is the busier one.
+    The kernel would send queued bytes later on the receiver's core, which is the busier one.
     """
     if ipaddress.ip_address(sock.getsockname()[0]).is_loopback:
         with suppress(OSError):  # some sandboxes have no such option
@@ -200,13 +183,13 @@ def unpace_loopback(sock: socket.socket) -> None:
 
 
 def _connect(address: Address, deadline: Deadline) -> socket.socket:
-    """In short tries, so that a host that has gone does not hold up a client that is closing."""
+    """Makes short attempts, so that a dead host does not delay a client that is closing."""
     while True:
         with suppress(TimeoutError):
             return socket.create_connection(address, min(deadline.left(), _DIAL_SECONDS))
 
 
-def _secure(
+def _tls_handshake(
     plain: socket.socket, tls: ssl.SSLContext, host: str, deadline: Deadline
 ) -> ssl.SSLSocket:
     with ExitStack() as on_failure:
@@ -220,13 +203,13 @@ def _secure(
                 continue
             except ssl.SSLCertVerificationError:
                 raise
-            except OSError as fault:
-                doubt = "does the server use TLS, and admit this host?"
-                raise LinkLost(f"cannot connect ({fault.strerror or fault}): {doubt}") from None
+            except OSError as error:
+                hint = "does the server use TLS, and admit this host?"
+                raise LinkLost(f"cannot connect ({error.strerror or error}): {hint}") from None
             on_failure.pop_all()
             return sock
 
 
-def _lost(fault: OSError) -> LinkLost:
-    closed = isinstance(fault, ConnectionError | ssl.SSLEOFError | ssl.SSLZeroReturnError)
-    return (HungUp if closed else LinkLost)(f"the connection failed: {fault.strerror or fault}")
+def _as_link_lost(error: OSError) -> LinkLost:
+    closed = isinstance(error, ConnectionError | ssl.SSLEOFError | ssl.SSLZeroReturnError)
+    return (HungUp if closed else LinkLost)(f"the connection failed: {error.strerror or error}")

@@ -1,4 +1,4 @@
-"""The caller's memory, as the target of reads."""
+"""The caller's memory, registered as the target of reads."""
 
 import mmap
 import os
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from slotwise.rdma.buffers import as_bytes
+from slotwise.rdma.arrays import as_bytes
 from slotwise.rdma.transport.verbs.devices import LOCAL_WRITE, Device, piece_bytes
 
 
@@ -48,5 +48,6 @@ class Memory:
 
     def close(self) -> None:
         self.bytes = memoryview(b"")  # a thread may still hold a finished read
-        while self._registrations and os.getpid() == self._process:  # not a forked child's to end
+        # A forked child must not deregister its parent's memory.
+        while self._registrations and os.getpid() == self._process:
             self._registrations.pop().close()

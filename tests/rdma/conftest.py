@@ -14,7 +14,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _nothing_was_said_yet(monkeypatch):
-    monkeypatch.setattr(dialer, "_first_to_fall_back", {})
+    monkeypatch.setattr(dialer, "_logged_fallbacks", {})
 
 
 @pytest.fixture(params=["tcp", pytest.param("verbs", marks=pytest.mark.verbs)])

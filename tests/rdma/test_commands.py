@@ -123,7 +123,7 @@ def test_a_parent_and_a_hub_name_with_a_rescan_and_metrics(tmp_path):
         server.process.terminate()
         assert server.process.wait(20) == 0
     assert "Traceback" not in log.read_text()
-    manual = (Path(__file__).parents[2] / "docs" / "rdma.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "weights.md").read_text()
     names = {name for name, *_ in metrics if name.startswith("slotwise_")}
     assert [
         name for name in names if f"`{name.removeprefix('slotwise_server_')}" not in manual
@@ -240,7 +240,7 @@ def test_a_folders_name_stays_text_in_an_error(tmp_path):
 def test_the_manuals_systemd_unit(tmp_path):
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs systemd-analyze")
-    manual = (Path(__file__).parents[2] / "docs" / "rdma.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "weights.md").read_text()
     [unit] = re.findall(r"```ini\n(.*?)```", manual, re.DOTALL)
     start = re.search(r"^ExecStart=(.*)", unit.replace("\\\n", " "), re.MULTILINE)[1]
     program, command, *arguments = shlex.split(start)

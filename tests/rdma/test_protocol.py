@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.rdma import PeerError, VerbsServerParams, protocol
-from slotwise.rdma.client.load_plan import plan_load
+from slotwise.rdma.client.weight_client import plan_load
 from slotwise.rdma.pack.checkpoint import Checkpoint
 from slotwise.rdma.protocol import VerbsClientParams
 from slotwise.rdma.store.manifest import MAX_RECORD_BYTES, decode_expert_manifest
@@ -147,7 +147,7 @@ def test_neighbours_merge_into_one_run():
         return TensorInfo(f"{shard}:{start}", "F32", (4,), start, 16, shard, False)
 
     plan = plan_load([tensor(24), tensor(8), tensor(104), tensor(9000), tensor(9016, shard=1)])
-    runs = [(run.shard, run.start, run.end, run.target) for run in plan.runs]
+    runs = [(run.file, run.start, run.end, run.target) for run in plan.runs]
     assert runs == [(0, 8, 120, 0), (0, 9000, 9016, 128), (1, 9016, 9032, 192)]
     assert plan.targets["0:104"] == 96
 
@@ -251,7 +251,7 @@ def test_an_accepted_weight_manifest_reads_inside_its_shards(mutated):
     assert offer is None or len(offer.rails) <= protocol.MAX_RAILS
     manifest = outcome(decode_weight_manifest, data)
     if manifest and (plan := outcome(plan_load, manifest.tensors)):
-        assert all(0 <= run.start < run.end <= manifest.shard_lens[run.shard] for run in plan.runs)
+        assert all(0 <= run.start < run.end <= manifest.shard_lens[run.file] for run in plan.runs)
 
 
 @quick

@@ -1,22 +1,35 @@
-"""RDMA devices: finding them and their ports, and registering memory."""
+"""RDMA devices: choosing them, their ports and their GIDs, and registering memory.
+
+A rail is one device at each end of a connection. Reads are striped over all rails.
+"""
 
 import ctypes
 import errno
 import logging
 import mmap
 import os
+import re
 import resource
+import socket
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from ipaddress import IPv6Address
-from typing import Any, NamedTuple
+from ipaddress import IPv6Address, IPv6Network
+from numbers import Integral
+from typing import Any, NamedTuple, Self
 
 from slotwise.rdma import protocol
 from slotwise.rdma.errors import NoVerbs
 from slotwise.rdma.transport.verbs import pyverbs_api
-from slotwise.rdma.transport.verbs.gids import Gid, in_our_namespace, subnet_prefix
-from slotwise.rdma.transport.verbs.rail_spec import MTUS, RailSpec
 
+Priority = tuple[int, int]  # traffic class, service level
+
+MTUS = (256, 512, 1024, 2048, 4096)  # verbs numbers them from 1
+_FORM = "DEVICE[:PORT][,gid=INDEX][,mtu=BYTES][,tc=CLASS][,sl=LEVEL]"
+_RAIL = re.compile(
+    r"(?P<name>[\w.-]+)(?::(?P<port>\d{1,3}))?(?P<options>(?:,(?:gid|mtu|tc|sl)=\d{1,4})*)"
+)
+_IPV4_HOST_BITS, _IPV6_HOST_BITS = 8, 64  # a GID has no prefix length, so assume a /24 or a /64
 # Fixed by the verbs ABI; pyverbs moved its names for them between releases.
 LOCAL_WRITE, REMOTE_READ = 1, 4
 _RELAXED_ORDERING = 1 << 20  # optional: libibverbs and drivers that lack it drop it
@@ -29,8 +42,69 @@ _POPULATE_READ, _POPULATE_WRITE = 22, 23  # advice that Python's mmap module has
 log = logging.getLogger("slotwise.rdma")
 
 
+class RailSpec(NamedTuple):
+    """A rail as the user names it. Fields that are None are chosen automatically."""
+
+    name: str
+    port: int | None = None
+    gid: int | None = None
+    mtu: int | None = None
+    tc: int | None = None
+    sl: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _RAIL.fullmatch(re.sub(r"\s*,\s*", ",", text.strip()))
+        if not match:
+            raise ValueError(f"{text!r} is not a rail: write {_FORM}")
+        options = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", match["options"])}
+        if options.get("mtu", MTUS[0]) not in MTUS:
+            raise ValueError(f"{text!r}: an MTU is one of {', '.join(map(str, MTUS))}")
+        check_priority(options.get("tc"), options.get("sl"))
+        return cls(match["name"], int(match["port"]) if match["port"] else None, **options)
+
+    def with_defaults(self, traffic_class: int | None, service_level: int | None) -> Self:
+        return self._replace(
+            tc=traffic_class if self.tc is None else self.tc,
+            sl=service_level if self.sl is None else self.sl,
+        )
+
+    def priority(self, traffic_class: int = 0, service_level: int = 0) -> Priority:
+        """This end's settings where the user gave them, and otherwise the peer's."""
+        spec = self.with_defaults(traffic_class, service_level)
+        return int(spec.tc or 0), int(spec.sl or 0)
+
+
+def parse_rails(rails: Sequence[str]) -> list[RailSpec]:
+    specs = [RailSpec.parse(rail) for rail in ([rails] if isinstance(rails, str) else rails)]
+    if len(specs) > protocol.MAX_RAILS:
+        raise ValueError(f"{len(specs)} rails are over the limit of {protocol.MAX_RAILS}")
+    return specs
+
+
+def check_priority(traffic_class: int | None, service_level: int | None) -> None:
+    for name, value, most in (
+        ("traffic class", traffic_class, protocol.MAX_TRAFFIC_CLASS),
+        ("service level", service_level, protocol.MAX_SERVICE_LEVEL),
+    ):
+        if value is not None and not (isinstance(value, Integral) and 0 <= int(value) <= most):
+            raise ValueError(f"a {name} is a whole number from 0 to {most}, not {value!r}")
+
+
+class Gid(NamedTuple):
+    number: int  # in the port's table
+    address: IPv6Address
+    is_local: bool  # whether it is in our network namespace; the table lists other containers' too
+
+    def rank(self, peers: Sequence[IPv6Address]) -> tuple[int, ...]:
+        """A sort key. The lowest is best for reaching one of `peers`, or anyone if it is empty."""
+        return not self.is_local, *min(
+            _distance(self.address, peer) for peer in peers or [self.address]
+        )
+
+
 class Port(NamedTuple):
-    """How to reach the network through a device, just now."""
+    """A snapshot of an active port."""
 
     number: int
     gids: list[Gid]
@@ -45,11 +119,11 @@ class Port(NamedTuple):
         return "InfiniBand" if self.lid else "RoCE"
 
     def gid(self, peers: Sequence[IPv6Address] = ()) -> Gid:
-        """The best one to reach any of `peers` from."""
+        """The best GID to reach any of `peers` from."""
         return min(self.gids, key=lambda gid: gid.rank(peers))
 
     def why_unreachable(self, gid: IPv6Address, lid: int) -> str | None:
-        """What their addresses alone say against connecting this port to another."""
+        """Why this port cannot connect to that address, if the addresses alone show it."""
         if not self.lid:
             return "is RoCE, and its peer is InfiniBand" if lid else None
         if not lid:
@@ -63,7 +137,7 @@ class Port(NamedTuple):
 class Device:
     """An open device and its protection domain. It outlives connections, and so do its regions.
 
-    One with no working port is not opened. `first_port` is the port as it was on opening.
+    A device with no working port raises `NoVerbs`. `first_port` is the port's state on opening.
     """
 
     def __init__(self, spec: RailSpec) -> None:
@@ -76,13 +150,13 @@ class Device:
                 on_failure.callback(self.close)
                 self.domain = self._verbs.PD(self.context)
                 self.limits = self.context.query_device()
-            except self._verbs.Error as fault:
-                raise NoVerbs(f"cannot open {spec.name}: {fault}") from None
+            except self._verbs.Error as error:
+                raise NoVerbs(f"cannot open {spec.name}: {error}") from None
             self.first_port = self.port()
             on_failure.pop_all()
 
     def port(self) -> Port:
-        """Asked afresh for each connection, since links and addresses come and go."""
+        """Each connection queries the port again, since links and addresses come and go."""
         spec = self.spec
         numbers = range(1, self.limits.phys_port_cnt + 1) if spec.port is None else [spec.port]
         reason = "has no active port"
@@ -101,13 +175,17 @@ class Device:
                         lids = (0, 0) if roce else (state.lid, state.sm_lid)
                         return Port(number, gids, mtu, state.max_msg_sz, _gbps(state), *lids)
                     reason = "has no RoCE v2 GID" if wanted is None else f"has no GID {wanted}"
-        except self._verbs.Error as fault:
-            reason = f"cannot be queried: {fault}"
+        except self._verbs.Error as error:
+            reason = f"cannot be queried: {error}"
         raise NoVerbs(f"{self.name} {reason}")
 
     def register(self, address: int, length: int, access: int, needed: int) -> Any:
-        """Pin memory. `needed` is all that the caller is about to pin, for the error message."""
-        if access & LOCAL_WRITE and (address | length) % mmap.PAGESIZE and self._hides_pages():
+        """Pins memory. `needed` is all that the caller is about to pin, for the error message."""
+        if (
+            access & LOCAL_WRITE
+            and (address | length) % mmap.PAGESIZE
+            and self._is_fork_protected()
+        ):
             raise ValueError(
                 "fork protection is on, so a registered buffer must start and end on a page "
                 "boundary, as mmap.mmap(-1, size) does; a child would lose its neighbours"
@@ -118,11 +196,11 @@ class Device:
         try:
             # Nobody looks at a READ's bytes before its completion, so their order is free.
             return self._verbs.MR(self.domain, length, access | _RELAXED_ORDERING, address=address)
-        except self._verbs.Error as fault:
-            code = getattr(fault, "error_code", None)
+        except self._verbs.Error as error:
+            code = getattr(error, "error_code", None)
             if code in (errno.ENOMEM, errno.EPERM) and limit != resource.RLIM_INFINITY:
                 raise OSError(_memlock_advice(needed, pinned, limit)) from None
-            raise OSError(code, f"{self.name} cannot register {length} bytes: {fault}") from None
+            raise OSError(code, f"{self.name} cannot register {length} bytes: {error}") from None
 
     def close(self) -> None:
         self.context.close()  # and with it the domain and every region
@@ -134,17 +212,29 @@ class Device:
             wanted = entry.gid_type == _ROCE_V2 if index is None else entry.gid_index == index
             if wanted and entry.port_num == port:
                 address = IPv6Address(entry.gid_str())
-                ours = not roce or in_our_namespace(address, entry.ndev_ifindex)
-                gids.append(Gid(entry.gid_index, address, ours))
+                is_local = not roce or in_our_namespace(address, entry.ndev_ifindex)
+                gids.append(Gid(entry.gid_index, address, is_local))
         return gids
 
-    def _hides_pages(self) -> bool:
+    def _is_fork_protected(self) -> bool:
         """Whether libibverbs keeps whole registered pages from a forked child."""
         asked = {"RDMAV_FORK_SAFE", "IBV_FORK_SAFE"} & os.environ.keys()
         return bool(asked) or self._verbs.is_fork_initialized() == _FORK_ENABLED
 
 
-def open_devices(specs: Sequence[RailSpec]) -> list[Device]:
+class Devices(list[Device]):
+    """Open devices that threads share. pyverbs crashes on a closed one, so use `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+    def close(self) -> None:
+        with self.lock:
+            while self:
+                self.pop().close()
+
+
+def open_devices(specs: Sequence[RailSpec]) -> Devices:
     """The named devices, or else the best that are up. Raises `NoVerbs` if there are none."""
     if not specs:
         devices, reasons = find_devices()
@@ -154,25 +244,25 @@ def open_devices(specs: Sequence[RailSpec]) -> list[Device]:
     names = _device_names()
     if unknown := [spec.name for spec in specs if spec.name not in names]:
         raise NoVerbs(f"this host has no RDMA device {unknown[0]}, only {', '.join(names)}")
-    devices = []
+    devices = Devices()
     with ExitStack() as on_failure:
+        on_failure.callback(devices.close)
         for spec in specs:
-            devices.append(device := Device(spec))
-            on_failure.callback(device.close)
+            devices.append(Device(spec))
         on_failure.pop_all()
     return devices
 
 
-def find_devices() -> tuple[list[Device], list[str]]:
-    """Open the best devices that are up, and say what is wrong with each that is not."""
-    devices, reasons = [], []
+def find_devices() -> tuple[Devices, list[str]]:
+    """Opens the best devices that are up, and says what is wrong with each that is not."""
+    devices, reasons = Devices(), []
     with ExitStack() as on_failure:
+        on_failure.callback(devices.close)
         for name in _device_names():
             try:
-                devices.append(device := Device(RailSpec(name)))
-                on_failure.callback(device.close)
-            except NoVerbs as fault:
-                reasons.append(str(fault))
+                devices.append(Device(RailSpec(name)))
+            except NoVerbs as error:
+                reasons.append(str(error))
         on_failure.pop_all()
     best = _best_first(devices)[: protocol.MAX_RAILS]
     if left_out := [device for device in devices if device not in best]:
@@ -186,13 +276,41 @@ def find_devices() -> tuple[list[Device], list[str]]:
             ", ".join(device.name for device in left_out),
         )
     # A peer that knows only RoCE takes the first rails.
-    return sorted(best, key=lambda device: (bool(device.first_port.lid), device.name)), reasons
+    devices[:] = sorted(best, key=lambda device: (bool(device.first_port.lid), device.name))
+    return devices, reasons
 
 
 def piece_bytes(devices: Sequence[Device]) -> int:
     """The most, in whole pages, that each of `devices` registers as one region."""
     most = min([_LONGEST_PIECE, *(device.limits.max_mr_size for device in devices)])
     return max(most - most % mmap.PAGESIZE, mmap.PAGESIZE)
+
+
+def subnet_prefix(gid: IPv6Address) -> IPv6Network:
+    return IPv6Network((gid, _IPV6_HOST_BITS), strict=False)
+
+
+def in_our_namespace(address: IPv6Address, interface: int) -> bool:
+    """Tries to bind the address. Interface numbers cannot tell, since namespaces reuse them."""
+    ipv4 = address.ipv4_mapped
+    try:
+        with socket.socket(socket.AF_INET if ipv4 else socket.AF_INET6) as sock:
+            sock.bind((str(ipv4), 0) if ipv4 else (str(address), 0, 0, interface))
+    except OSError:
+        return False
+    return True
+
+
+def _distance(ours: IPv6Address, theirs: IPv6Address) -> tuple[int, ...]:
+    """Prefers, in order: the same kind of address, a routable one, one subnet, IPv4, nearness."""
+    link_local, ipv6 = kind = _kind(ours)
+    differing = int(ours) ^ int(theirs)
+    routed = differing >> (_IPV6_HOST_BITS if ipv6 else _IPV4_HOST_BITS) > 0
+    return kind != _kind(theirs), link_local, routed, ipv6, differing
+
+
+def _kind(address: IPv6Address) -> tuple[bool, bool]:
+    return (address.ipv4_mapped or address).is_link_local, address.ipv4_mapped is None
 
 
 def _device_names() -> list[str]:
@@ -207,7 +325,7 @@ def _device_names() -> list[str]:
 
 
 def _best_first(devices: Sequence[Device]) -> list[Device]:
-    """By speed, but each fabric's fastest leads: a peer may be on that fabric alone."""
+    """Sorts by speed, but puts each fabric's fastest first: a peer may be on that fabric alone."""
     by_speed = sorted(devices, key=lambda device: (-device.first_port.gbps, device.name))
     fastest: dict[object, Device] = {}
     for device in by_speed:
@@ -222,7 +340,7 @@ def _gbps(state: Any) -> float:
 
 
 def _fault_in(address: int, length: int, advice: int) -> None:
-    """Do the slow part of pinning through ctypes, which lets go of the GIL. Failing is harmless."""
+    """Does the slow part of pinning through ctypes, which releases the GIL. Failure is harmless."""
     lead = address % mmap.PAGESIZE
     ctypes.CDLL(None).madvise(
         ctypes.c_void_p(address - lead), ctypes.c_size_t(length + lead), advice

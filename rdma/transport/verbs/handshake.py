@@ -1,29 +1,32 @@
-"""The client's half of the verbs handshake."""
+"""The verbs handshake, which connects one queue pair for each rail over a TCP channel.
+
+The server lists its rails in the manifest (`offer_rail`). The client pairs its devices with them
+(`pair_rails`), and `connect_rails` and `serve_verbs` exchange queue pairs and memory keys. After
+that the server's adapter does all the work. A Metrale Engine peer makes no offer, and uses mode 01.
+"""
 
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import IPv6Address
 from itertools import accumulate
 
 from slotwise.rdma import protocol
 from slotwise.rdma.errors import LinkLost, NoVerbs, PeerError
-from slotwise.rdma.protocol import Mode, VerbsServerParams
+from slotwise.rdma.protocol import Mode, Offer, RailOffer, VerbsClientParams, VerbsServerParams
 from slotwise.rdma.transport.channel import Channel
-from slotwise.rdma.transport.verbs.devices import Device
-from slotwise.rdma.transport.verbs.gids import offered_gids
+from slotwise.rdma.transport.verbs.devices import MTUS, Device, Port, Priority
 from slotwise.rdma.transport.verbs.queue_pair import ABSENT, QueuePair
-from slotwise.rdma.transport.verbs.rail_spec import MTUS, Priority
 
-Regions = Sequence[tuple[int, int]]  # each one's base address and rkey
-_UPSTREAM_RAIL = protocol.RailOffer("::", MTUS[-1])
+Regions = Sequence[tuple[int, int]]  # each memory region's base address and rkey
+_METRALE_RAIL = RailOffer("::", MTUS[-1])
 log = logging.getLogger("slotwise.rdma")
 
 
 class RemoteFiles:
     """A server's regions are the `spans` of its files, in order, each cut every `piece_bytes`."""
 
-    def __init__(self, spans: Sequence[range], offer: protocol.Offer | None) -> None:
+    def __init__(self, spans: Sequence[range], offer: Offer | None) -> None:
         self.spans = spans
         self.piece_bytes = (offer and offer.piece_bytes) or 1 << 64
         counts = (len(span[:: self.piece_bytes]) or 1 for span in spans)
@@ -38,14 +41,42 @@ class RemoteFiles:
             raise PeerError("a region runs past the end of the server's address space")
 
 
-def shake_hands(
+def pair_rails(devices: Sequence[Device], offer: Offer | None, named: bool) -> list[Device | None]:
+    """A device, or None, for each of the server's first rails.
+
+    Devices that the user named pair in order. Others pair with the nearest rail, which finds the
+    same subnet however the two hosts number their adapters.
+    """
+    if offer is None:  # a Metrale server refuses more rails than it has, and gives no count
+        return list(devices if named else devices[:1])
+    if not any(offer.rails):
+        raise NoVerbs("the server has no working RDMA device")
+    if named:
+        paired = _pair_in_order(devices, offer)
+    elif not (ports := _active_ports(devices)):
+        return list(devices[:1])  # the handshake will say why it is down
+    elif not (paired := _pair_by_distance(ports, offer)):
+        rail = next(filter(None, offer.rails))
+        reasons = (f"{each.name} {_why_unreachable(port, rail)}" for each, port in ports.items())
+        raise NoVerbs("; ".join(reasons))
+    return [paired.get(index) for index in range(max(paired) + 1)]
+
+
+def count_possible_rails(devices: Sequence[Device], offer: Offer) -> int:
+    """An upper bound on the rails that could pair if every device at both ends were up."""
+    ports = _active_ports(devices)
+    down = len(devices) - len(ports) + offer.rails.count(None)
+    return min(len(devices), len(offer.rails), len(_pair_by_distance(ports, offer)) + down)
+
+
+def connect_rails(
     channel: Channel,
     devices: Sequence[Device | None],
-    offer: protocol.Offer | None,
+    offer: Offer | None,
     files: RemoteFiles,
 ) -> list[tuple[QueuePair, Regions]]:
     """A connected queue pair for each rail that both ends can use."""
-    rails = offer.rails[: len(devices)] if offer else [_UPSTREAM_RAIL] * len(devices)
+    rails = offer.rails[: len(devices)] if offer else [_METRALE_RAIL] * len(devices)
     if not any(rails):
         raise LinkLost("the server has no working RDMA device")
     mode = Mode.VERBS_IN_PIECES if offer else Mode.VERBS
@@ -59,13 +90,13 @@ def shake_hands(
     pairs: list[QueuePair | None] = [None] * len(rails)
     reasons = []
     with ExitStack() as on_failure:
-        for place, (device, rail, server) in enumerate(zip(devices, rails, servers, strict=False)):
+        for index, (device, rail, server) in enumerate(zip(devices, rails, servers, strict=False)):
             if device and rail and server.qpn != ABSENT.qpn:
                 try:
-                    pairs[place] = pair = _connect(device, rail, server)
+                    pairs[index] = pair = _connect_queue_pair(device, rail, server)
                     on_failure.callback(pair.close)
-                except NoVerbs as fault:
-                    reasons.append(str(fault))
+                except NoVerbs as error:
+                    reasons.append(str(error))
         if not any(pairs):
             raise LinkLost("; ".join(reasons) or "the server's rails are down")
         reply = protocol.encode_rails([pair.params if pair else ABSENT for pair in pairs])
@@ -81,16 +112,95 @@ def shake_hands(
     return [(pair, server.layers) for pair, server in zip(pairs, servers, strict=True) if pair]
 
 
-def _rail_request(device: Device | None, rail: protocol.RailOffer | None) -> bytes:
+def offer_rail(device: Device) -> RailOffer | None:
+    try:
+        port = device.port()
+    except NoVerbs:
+        return None
+    best = sorted(port.gids, key=lambda gid: gid.rank(()))[: protocol.MAX_GIDS]
+    first, *others = (
+        gid.address.packed.hex(":", 2) for gid in best if gid.is_local == best[0].is_local
+    )
+    priority, name = device.spec.priority(), device.name if port.lid else ""
+    return RailOffer(first, port.mtu, tuple(others), *priority, port.lid, port.sm_lid, name)
+
+
+def serve_verbs(
+    channel: Channel,
+    devices: Sequence[Device],
+    regions: Mapping[Device, Regions],
+    mode: int,
+) -> None:
+    """Connects a queue pair for each rail, and keeps them until the client hangs up."""
+    count = protocol.read_rail_count(channel.read)
+    if count > len(devices):
+        raise PeerError(f"it asked for {count} rails, and this server has {len(devices)}")
+    requests = [(ABSENT.gid, 0, 0)] * count
+    if mode != Mode.VERBS:
+        requests = protocol.read_rail_requests(channel.read, count)
+    with ExitStack() as opened:
+        pairs = [
+            _open_queue_pair(device, gid, opened, mode)
+            for device, (gid, _, _) in zip(devices, requests, strict=False)
+        ]
+        ours = [pair.params if pair else ABSENT for pair in pairs]
+        servers = [
+            VerbsServerParams(params.qpn, params.psn, params.gid, regions[device])
+            for params, device in zip(ours, devices, strict=False)
+        ]
+        channel.send(protocol.encode_rails(servers))
+        clients = protocol.read_rails(channel.read, VerbsClientParams.read, count)
+        mtus, lids = [MTUS[-1]] * count, [0] * count
+        if mode != Mode.VERBS:
+            mtus = [mtu for (mtu,) in protocol.LENGTH.iter_unpack(channel.read(4 * count))]
+        if mode == Mode.VERBS_WITH_LIDS:
+            lids = protocol.read_lids(channel.read, count)
+        for pair, client, mtu, lid, request in zip(
+            pairs, clients, mtus, lids, requests, strict=True
+        ):
+            if pair and client != ABSENT:
+                # The records travel in this end's packets, so its class is the one that counts.
+                priority = pair.device.spec.priority(*request[1:])
+                with _rail_may_fail(mode):
+                    pair.connect(client, mtu, lid, readable=True, priority=priority)
+        channel.send(protocol.OK)
+        channel.end_handshake()
+        discarded = memoryview(bytearray(256))
+        while True:
+            channel.receive(discarded)
+
+
+def _open_queue_pair(device: Device, peer: bytes, opened: ExitStack, mode: int) -> QueuePair | None:
+    with _rail_may_fail(mode):
+        if mode == Mode.VERBS_IN_PIECES and device.port().lid:
+            return None  # the client will send no LID
+        pair = QueuePair(device, depth=1, peers=[IPv6Address(peer)] if any(peer) else [])
+        opened.callback(pair.close)
+        return pair
+    return None
+
+
+@contextmanager
+def _rail_may_fail(mode: int) -> Iterator[None]:
+    """Our own clients go on with the rails that work; a Metrale client needs them all."""
+    try:
+        yield
+    except NoVerbs as error:
+        if mode == Mode.VERBS:
+            raise
+        log.warning("%s; going on without that rail", error)
+
+
+def _rail_request(device: Device | None, rail: RailOffer | None) -> bytes:
     """Tells the server our GID, so that it can answer from the same subnet."""
     if device and rail:
         with suppress(NoVerbs):
-            gid = device.port().gid(offered_gids(rail))
+            gid = device.port().gid(_offered_gids(rail))
             return protocol.RAIL_REQUEST.pack(gid.address.packed, *_priority(device, rail))
     return bytes(protocol.RAIL_REQUEST.size)
 
 
-def _connect(device: Device, rail: protocol.RailOffer, server: VerbsServerParams) -> QueuePair:
+def _connect_queue_pair(device: Device, rail: RailOffer, server: VerbsServerParams) -> QueuePair:
     pair = QueuePair(device, peers=[IPv6Address(server.gid)])
     try:
         pair.connect(server, rail.mtu, rail.lid, readable=False, priority=_priority(device, rail))
@@ -100,5 +210,63 @@ def _connect(device: Device, rail: protocol.RailOffer, server: VerbsServerParams
     return pair
 
 
-def _priority(device: Device, rail: protocol.RailOffer) -> Priority:
+def _priority(device: Device, rail: RailOffer) -> Priority:
     return device.spec.priority(rail.traffic_class, rail.service_level)
+
+
+def _pair_in_order(devices: Sequence[Device], offer: Offer) -> dict[int, Device]:
+    """Each device takes the first free rail that is not of the other link layer."""
+    if len(devices) > len(offer.rails):
+        raise NoVerbs(f"{len(devices)} rails were named; the server has {len(offer.rails)}")
+    paired: dict[int, Device] = {}
+    for device in devices:
+        port = device.first_port
+        for index, rail in enumerate(offer.rails):
+            if index not in paired and (not rail or bool(rail.lid) == bool(port.lid)):
+                paired[index] = device
+                break
+        else:
+            raise NoVerbs(f"the server has no {port.link_layer} rail for {device.name}")
+    return paired
+
+
+def _pair_by_distance(ports: dict[Device, Port], offer: Offer) -> dict[int, Device]:
+    candidates = [
+        (_distance(device, port, rail), index, device)
+        for index, rail in enumerate(offer.rails)
+        for device, port in ports.items()
+        if rail and not _why_unreachable(port, rail)
+    ]
+    paired: dict[int, Device] = {}
+    for _, index, device in sorted(candidates, key=lambda each: each[0]):
+        if index not in paired and device not in paired.values():
+            paired[index] = device
+    return paired
+
+
+def _distance(device: Device, port: Port, rail: RailOffer) -> tuple[int, ...]:
+    if port.lid:
+        # Separate fabrics often keep the default subnet prefix, and hosts are often cabled alike.
+        return port.sm_lid != rail.sm_lid, device.name != rail.device
+    gids = _offered_gids(rail)
+    return port.gid(gids).rank(gids)
+
+
+def _why_unreachable(port: Port, rail: RailOffer) -> str | None:
+    return port.why_unreachable(_offered_gids(rail)[0], rail.lid)
+
+
+def _active_ports(devices: Sequence[Device]) -> dict[Device, Port]:
+    """The port of each device that is up."""
+    ports = {}
+    for device in devices:
+        with suppress(NoVerbs):
+            ports[device] = device.port()
+    return ports
+
+
+def _offered_gids(rail: RailOffer) -> list[IPv6Address]:
+    try:
+        return [IPv6Address(gid) for gid in (rail.gid, *rail.other_gids)]
+    except ValueError as error:
+        raise PeerError(f"the manifest offers a rail whose address is not a GID: {error}") from None

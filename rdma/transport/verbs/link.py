@@ -1,4 +1,4 @@
-"""The verbs transport: one-sided READs, many in flight, spread over the rails that work."""
+"""The verbs transport: one-sided READs, many in flight, striped over the rails that work."""
 
 import logging
 import mmap
@@ -9,20 +9,20 @@ from collections.abc import Sequence
 from slotwise.rdma import protocol
 from slotwise.rdma.errors import LinkLost, NoVerbs
 from slotwise.rdma.transport.channel import Channel, Deadline
-from slotwise.rdma.transport.link import Read
+from slotwise.rdma.transport.link import Link, Read
 from slotwise.rdma.transport.memory import Memory, own_pages
 from slotwise.rdma.transport.verbs.devices import Device
-from slotwise.rdma.transport.verbs.handshake import Regions, RemoteFiles, shake_hands
+from slotwise.rdma.transport.verbs.handshake import Regions, RemoteFiles, connect_rails
 from slotwise.rdma.transport.verbs.queue_pair import DEPTH, QueuePair
 
 CHUNK_BYTES = 4 << 20  # the server's own limit is not on the wire; 8 MiB is the least we know of
 _RAIL_WINDOW_BYTES = 64 << 20
-_PROBE_NAP = 0.001
+_PROBE_POLL_SECONDS = 0.001
 _STATUSES = {5: "the link is down", 10: "the server refused access", 12: "the server is silent"}
 log = logging.getLogger("slotwise.rdma")
 
-# One READ, which lies within one region at each end: the read that it is part of, its length,
-# its offset in the read's memory, the server's region, and its offset in that.
+# One RDMA READ, which lies within one memory region at each end:
+# (its `Read`, length, offset in the local memory, remote region, offset in that region).
 Chunk = tuple[Read, int, int, int, int]
 
 
@@ -43,8 +43,10 @@ class _Rail:
         pair.post_read(memory.address + target, length, lkey, base + source, rkey)
 
 
-class VerbsLink:
+class VerbsLink(Link):
     """`post` and `poll` never block, so any thread may call them, one at a time."""
+
+    one_sided = True
 
     def __init__(
         self,
@@ -56,24 +58,27 @@ class VerbsLink:
     ) -> None:
         self._channel = channel
         self._files = RemoteFiles(spans, offer)
-        self.rails = [_Rail(*each) for each in shake_hands(channel, devices, offer, self._files)]
+        self.rails = [_Rail(*each) for each in connect_rails(channel, devices, offer, self._files)]
         self._chunk_bytes = min(CHUNK_BYTES, *(rail.pair.port.max_message for rail in self.rails))
         self._backlog: deque[Chunk] = deque()
-        self._bytes_due: dict[Read, int] = {}  # of reads in several chunks
-        self.heard_at = 0.0
+        self._bytes_pending: dict[Read, int] = {}  # for reads of several chunks
         self._probe(deadline)
         self.window_bytes = _RAIL_WINDOW_BYTES * len(self.rails)
         self.window_reads = DEPTH * len(self.rails)
+
+    @property
+    def num_rails(self) -> int:
+        return len(self.rails)
 
     def post(self, reads: list[Read]) -> None:
         for read in reads:
             chunk = self._chunk(read, 0)
             self._backlog.append(chunk)
-            if (cut := chunk[1]) < read.length:
-                self._bytes_due[read] = read.length
-                while cut < read.length:
-                    self._backlog.append(chunk := self._chunk(read, cut))
-                    cut += chunk[1]
+            if (offset := chunk[1]) < read.length:
+                self._bytes_pending[read] = read.length
+                while offset < read.length:
+                    self._backlog.append(chunk := self._chunk(read, offset))
+                    offset += chunk[1]
         self._dispatch()
 
     def poll(self) -> list[Read]:
@@ -82,14 +87,14 @@ class VerbsLink:
             try:
                 if rail.posted:
                     self._collect(rail, ended)
-            except NoVerbs as fault:
-                self._retire(rail, fault)
+            except NoVerbs as error:
+                self._retire(rail, error)
         if self._backlog:
             self._dispatch()
         return ended
 
     def check_peer(self) -> None:
-        """A server's end shows on its connection long before a READ gives up."""
+        # A dead server's TCP connection closes long before a READ times out.
         if self._channel.hung_up():
             raise LinkLost("the peer closed the connection")
 
@@ -100,47 +105,49 @@ class VerbsLink:
 
     def _chunk(self, read: Read, offset: int) -> Chunk:
         """The longest READ that can start `offset` bytes into `read`."""
-        files, ours, target = self._files, read.memory.piece_bytes, read.target + offset
-        theirs = files.piece_bytes
-        piece, source = divmod(read.source + offset - files.spans[read.region].start, theirs)
-        length = min(read.length - offset, self._chunk_bytes, theirs - source, ours - target % ours)
-        return read, length, target, files.first_regions[read.region] + piece, source
+        files, local, target = self._files, read.memory.piece_bytes, read.target + offset
+        remote = files.piece_bytes
+        piece, source = divmod(read.source + offset - files.spans[read.file].start, remote)
+        length = min(
+            read.length - offset, self._chunk_bytes, remote - source, local - target % local
+        )
+        return read, length, target, files.first_regions[read.file] + piece, source
 
     def _dispatch(self) -> None:
         backlog, rails = self._backlog, self.rails
         while backlog:
-            rail = rails[0] if len(rails) == 1 else min(rails, key=_busyness)
+            rail = rails[0] if len(rails) == 1 else min(rails, key=_rail_load)
             if len(rail.posted) >= DEPTH:
                 return
             try:
                 rail.post(backlog.popleft())
-            except NoVerbs as fault:
-                self._retire(rail, fault)
+            except NoVerbs as error:
+                self._retire(rail, error)
 
     def _collect(self, rail: _Rail, ended: list[Read]) -> None:
         if completions := rail.pair.poll():
-            self.heard_at = time.monotonic()
+            self.last_received_at = time.monotonic()
         for completion in completions:
             if status := completion.status:
                 raise NoVerbs(f"{_STATUSES.get(status, 'a read failed')} (status {status})")
             read, length, _, _, _ = rail.posted.popleft()
             rail.load -= length
-            if length < read.length and (due := self._bytes_due.pop(read) - length):
-                self._bytes_due[read] = due
+            if length < read.length and (pending := self._bytes_pending.pop(read) - length):
+                self._bytes_pending[read] = pending
             else:
                 ended.append(read)
 
-    def _retire(self, rail: _Rail, fault: NoVerbs) -> None:
-        """Close a failed rail, and only then hand its chunks to the others."""
+    def _retire(self, rail: _Rail, error: NoVerbs) -> None:
+        """Closes a failed rail, and only then hands its chunks to the others."""
         rail.pair.close()
         self.rails.remove(rail)
         if not self.rails:
-            raise LinkLost(f"{rail.pair.device.name}: {fault}")
-        log.warning("%s: %s; its reads move to the other rails", rail.pair.device.name, fault)
+            raise LinkLost(f"{rail.pair.device.name}: {error}")
+        log.warning("%s: %s; its reads move to the other rails", rail.pair.device.name, error)
         self._backlog.extendleft(reversed(rail.posted))
 
     def _probe(self, deadline: Deadline) -> None:
-        """Read a byte on each rail: queue pairs connect across a fabric that passes nothing."""
+        """Reads a byte on each rail, since queue pairs connect even if no packet can pass."""
         scratch = None
         try:
             scratch = Memory(own_pages(mmap.PAGESIZE), [rail.pair.device for rail in self.rails])
@@ -148,17 +155,17 @@ class VerbsLink:
             self.poll()
             while any(rail.posted for rail in self.rails):
                 self.check_peer()
-                time.sleep(min(deadline.left(), _PROBE_NAP))
+                time.sleep(min(deadline.left(), _PROBE_POLL_SECONDS))
                 self.poll()
-        except BaseException as fault:
+        except BaseException as error:
             self.close()
-            if isinstance(fault, OSError):
-                raise NoVerbs(str(fault)) from None
+            if isinstance(error, OSError):
+                raise NoVerbs(str(error)) from None
             raise
         finally:
             if scratch:
                 scratch.close()
 
 
-def _busyness(rail: _Rail) -> tuple[bool, int]:
+def _rail_load(rail: _Rail) -> tuple[bool, int]:
     return len(rail.posted) >= DEPTH, rail.load

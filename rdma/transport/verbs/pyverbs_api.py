@@ -11,7 +11,7 @@ from typing import Any
 
 from slotwise.rdma.errors import NoVerbs
 
-_in_kernel: weakref.WeakSet[Any] = weakref.WeakSet()
+_kernel_objects: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @functools.cache
@@ -21,11 +21,11 @@ def load() -> SimpleNamespace:
     root.addHandler(placeholder)
     try:
         from pyverbs import addr, cq, device, fork, mr, pd, pyverbs_error, qp, wr
-    except ImportError as fault:
-        raise NoVerbs(f"pyverbs cannot be imported ({fault}); see docs/rdma.md") from None
+    except ImportError as error:
+        raise NoVerbs(f"pyverbs cannot be imported ({error}); see docs/weights.md") from None
     finally:
         root.removeHandler(placeholder)
-    os.register_at_fork(after_in_child=_never_free_the_parents)
+    os.register_at_fork(after_in_child=_leak_parents_objects)
     return SimpleNamespace(
         Error=pyverbs_error.PyverbsError,
         get_device_list=device.get_device_list,
@@ -48,12 +48,12 @@ def load() -> SimpleNamespace:
 
 def _tracked(kind: Callable[..., Any]) -> Callable[..., Any]:
     def make(*arguments: Any, **options: Any) -> Any:
-        _in_kernel.add(made := kind(*arguments, **options))
+        _kernel_objects.add(made := kind(*arguments, **options))
         return made
 
     return make
 
 
-def _never_free_the_parents() -> None:
+def _leak_parents_objects() -> None:
     """A child shares the device's file: freeing its copy, even at exit, destroys the original."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_in_kernel)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_kernel_objects)))

@@ -10,23 +10,22 @@ from typing import Any
 from slotwise.rdma.errors import NoVerbs, PeerError
 from slotwise.rdma.protocol import VerbsClientParams
 from slotwise.rdma.transport.verbs import pyverbs_api
-from slotwise.rdma.transport.verbs.devices import REMOTE_READ, Device
-from slotwise.rdma.transport.verbs.rail_spec import MTUS, Priority
+from slotwise.rdma.transport.verbs.devices import MTUS, REMOTE_READ, Device, Priority
 
 DEPTH = 128
-# Stands for a rail that one end cannot use, so that the others keep their places.
+# Stands for a rail that one end cannot use, so that the others keep their indices.
 ABSENT = VerbsClientParams(qpn=0, psn=0, gid=bytes(16))
 
 # Fixed by the verbs ABI.
 _RC, _RDMA_READ, _STATE_ERROR, _MASK_STATE = 2, 4, 6, 1
-_READS_ON_THE_WIRE = 16  # upstream's number; the handshake cannot agree on another
+_MAX_RD_ATOMIC = 16  # Metrale Engine's value; the handshake cannot negotiate another
 _ACK_TIMEOUT = 16  # 4.096 us * 2**16 = 0.27 s a try
 _RETRIES = 6  # with 7, Soft-RoCE never gives up on a silent peer
 _DRAIN_SECONDS = 0.5
 
 
 class QueuePair:
-    """Failures of the device are `NoVerbs`. It takes the GID that is nearest to `peers`."""
+    """Raises `NoVerbs` if the device fails. It uses the local GID that is nearest to `peers`."""
 
     def __init__(
         self, device: Device, depth: int = DEPTH, peers: Sequence[IPv6Address] = ()
@@ -43,8 +42,8 @@ class QueuePair:
                 capacity = verbs.QPCap(max_send_wr=depth, max_recv_wr=1)
                 setup = verbs.QPInitAttr(qp_type=_RC, scq=self._cq, rcq=self._cq, cap=capacity)
                 self._qp = verbs.QP(device.domain, setup)
-            except verbs.Error as fault:
-                raise NoVerbs(f"{device.name} cannot make a queue pair: {fault}") from None
+            except verbs.Error as error:
+                raise NoVerbs(f"{device.name} cannot make a queue pair: {error}") from None
             on_failure.pop_all()
         self.params = VerbsClientParams(
             self._qp.qp_num, secrets.randbits(24), self.gid.address.packed
@@ -77,8 +76,8 @@ class QueuePair:
         attributes.path_mtu = MTUS.index(self.mtu) + 1
         attributes.dest_qp_num = peer.qpn & 0xFFFFFF
         attributes.rq_psn, attributes.sq_psn = peer.psn & 0xFFFFFF, self.params.psn
-        attributes.max_rd_atomic = min(_READS_ON_THE_WIRE, limits.max_qp_init_rd_atom)
-        attributes.max_dest_rd_atomic = min(_READS_ON_THE_WIRE, limits.max_qp_rd_atom)
+        attributes.max_rd_atomic = min(_MAX_RD_ATOMIC, limits.max_qp_init_rd_atom)
+        attributes.max_dest_rd_atomic = min(_MAX_RD_ATOMIC, limits.max_qp_rd_atom)
         attributes.timeout, attributes.retry_cnt = _ACK_TIMEOUT, _RETRIES
         attributes.rnr_retry, attributes.min_rnr_timer = 7, 12
         # Hex groups only: pyverbs cannot parse the dotted form of an IPv4-mapped address.
@@ -93,9 +92,9 @@ class QueuePair:
         )
         try:
             self._qp.to_rts(attributes)
-        except verbs.Error as fault:
+        except verbs.Error as error:
             raise NoVerbs(
-                f"{self.device.name} cannot reach {gid.ipv4_mapped or gid}: {fault}"
+                f"{self.device.name} cannot reach {gid.ipv4_mapped or gid}: {error}"
             ) from None
 
     def post_read(self, target: int, length: int, lkey: int, source: int, rkey: int) -> None:
@@ -104,27 +103,27 @@ class QueuePair:
         request.set_wr_rdma(rkey, source)
         try:
             self._qp.post_send(request)
-        except self._verbs.Error as fault:
-            raise NoVerbs(f"cannot post a read: {fault}") from None
+        except self._verbs.Error as error:
+            raise NoVerbs(f"cannot post a read: {error}") from None
         self._outstanding += 1
 
     def poll(self) -> list[Any]:
         """Completions, in the order of posting. Never blocks: pyverbs would keep the GIL."""
         try:
             count, completions = self._cq.poll(DEPTH)
-        except self._verbs.Error as fault:
-            raise NoVerbs(f"cannot poll: {fault}") from None
+        except self._verbs.Error as error:
+            raise NoVerbs(f"cannot poll: {error}") from None
         self._outstanding -= count
         return completions
 
     def close(self) -> None:
-        """Fail, drain and destroy the queue pair, after which no read of it can land."""
+        """Fails, drains and destroys the queue pair. After that none of its reads can write."""
         # A device too broken to drain, or to destroy anything, writes nothing either.
         with suppress(self._verbs.Error, NoVerbs):
             if self._outstanding:
                 self._qp.modify(self._verbs.QPAttr(qp_state=_STATE_ERROR), _MASK_STATE)
-                give_up = time.monotonic() + _DRAIN_SECONDS
-                while self._outstanding and time.monotonic() < give_up:
+                deadline = time.monotonic() + _DRAIN_SECONDS
+                while self._outstanding and time.monotonic() < deadline:
                     if not self.poll():
                         time.sleep(0.001)
         self._outstanding = 0  # so that a second `close` touches nothing that is freed

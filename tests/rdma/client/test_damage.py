@@ -9,7 +9,7 @@ import zlib
 import pytest
 
 from slotwise.rdma import ExpertClient, PeerError, WeightClient
-from slotwise.rdma.buffers import as_bytes
+from slotwise.rdma.arrays import as_bytes
 from slotwise.rdma.store.checksums import BLOCK_BYTES
 from slotwise.rdma.store.expert_store import ExpertStore
 from slotwise.rdma.store.shards import Shard

@@ -170,7 +170,7 @@ def test_ctrl_c_at_any_point_leaves_the_client_and_its_slots_usable():
             region.drain()
             client.read([(1, 2), (1, 0)], into=region, slots=[0, 39]).wait()
             assert region.record(39) == nvfp4_record(1, 0), reached[-1]
-            eventually(lambda: not client._loop._dispatcher.open)
+            eventually(lambda: not client._loop._dispatcher.active)
 
 
 def test_a_forked_child_gets_an_error_and_not_a_hang():
@@ -186,7 +186,7 @@ def test_a_forked_child_gets_an_error_and_not_a_hang():
 
 
 @pytest.mark.parametrize(
-    ("greeting", "cause"),
+    ("hello", "cause"),
     [
         (b"", "no manifest came"),
         (b"\x10\0\0\0{", "timed out"),
@@ -197,9 +197,9 @@ def test_a_forked_child_gets_an_error_and_not_a_hang():
     ],
     ids=["silent", "stalled", "http", "list", "deep", "huge"],
 )
-def test_bad_greetings(greeting, cause):
+def test_bad_hellos(hello, cause):
     def script(sock):
-        sock.sendall(greeting)
+        sock.sendall(hello)
         receive(sock, 1)
 
     with scripted_server(script) as address, pytest.raises(PeerError, match=cause):

@@ -13,7 +13,7 @@ import pytest
 from slotwise.rdma import ExpertClient, ExpertServer, PeerError, WeightClient, WeightServer
 from slotwise.rdma.store.expert_store import ExpertStore
 from slotwise.rdma.store.manifest import decode_expert_manifest
-from slotwise.rdma.store.shards import Holding, Shard
+from slotwise.rdma.store.shards import Shard, ShardManifest
 from slotwise.rdma.transport.channel import Channel
 from tests.rdma import hosts, samples
 from tests.rdma.raw_peers import dial, eventually, receive, receive_frame
@@ -34,7 +34,7 @@ def sent(monkeypatch):
 
     monkeypatch.setattr(Channel, "send_file", counting)
     # A busy host can stall one replica, whose reads then move. test_slow_replicas.py tests that.
-    monkeypatch.setattr("slotwise.rdma.client.outliers._GRACE_SECONDS", math.inf)
+    monkeypatch.setattr("slotwise.rdma.client.replica._GRACE_SECONDS", math.inf)
     return counts
 
 
@@ -201,7 +201,7 @@ def test_a_reader_that_knows_no_shards_is_not_misled(tcp, store, records):
     assert stated["experts"] == [2, 4]
     assert not {"version", "group_size"} & stated.keys()  # an upstream client needs these
     with pytest.raises(PeerError, match=r"does not hold the experts \[1, 4\]"):
-        Holding.decode(json.dumps(stated | {"experts": [1, 4]}).encode())
+        ShardManifest.decode(json.dumps(stated | {"experts": [1, 4]}).encode())
 
 
 @pytest.mark.parametrize("shard", ["2/2", "1", "-1/2", "0/0", "a/b", "", 1, "0/5"])
@@ -224,7 +224,7 @@ def test_closing_does_not_wait_for_a_server_that_never_answers(tcp, store):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts([paused, tcp.expert_server(store)], timeout=600)
         paused.pause()
-        client._loop._for_caller(client._loop._dispatcher.recover)  # so that it dials again
+        client._loop._guarded(client._loop._dispatcher.reset_links)  # so that it dials again
         time.sleep(0.1)
         closer = threading.Thread(target=client.close)
         closer.start()

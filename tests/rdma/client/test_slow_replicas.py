@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from slotwise.rdma import ExpertClient, ExpertServer
-from slotwise.rdma.client import outliers
+from slotwise.rdma.client import replica
 from slotwise.rdma.transport.verbs import pyverbs_api
 from tests.rdma import fake_verbs, samples
 from tests.rdma.client.test_guards import upstream
@@ -77,7 +77,7 @@ def test_a_replica_that_turns_slow_loses_its_work_until_it_recovers(replicas, la
 def test_an_ejected_replica_is_tried_at_once_if_the_other_turns_slow(
     replicas, large_records, monkeypatch
 ):
-    monkeypatch.setattr(outliers, "FIRST_EJECTION", math.inf)
+    monkeypatch.setattr(replica, "FIRST_EJECTION", math.inf)
     client, one, other = replicas(CRAWL, FAST)
     fetch_each(client, large_records)
     eventually(lambda: one.connections > 1)
@@ -87,7 +87,7 @@ def test_an_ejected_replica_is_tried_at_once_if_the_other_turns_slow(
 
 def test_short_reads_leave_a_slow_replica_too(replicas, store, records, monkeypatch):
     """Each is over before a tick can catch it in flight."""
-    monkeypatch.setattr(outliers, "FIRST_EJECTION", math.inf)
+    monkeypatch.setattr(replica, "FIRST_EJECTION", math.inf)
     client, slow, fast = replicas(200e3, FAST, store=store)
     fetch_each(client, records, times=25)
     assert slow.relayed < fast.relayed / 2
@@ -118,8 +118,8 @@ def test_a_read_goes_back_if_the_other_replica_is_slower_still(replicas, large_r
 @pytest.mark.timeout(120)
 def test_a_read_that_has_been_to_every_replica_may_still_move(monkeypatch):
     """The timeout is too long for silence alone to move it."""
-    monkeypatch.setattr(outliers, "_GRACE_SECONDS", 0)
-    monkeypatch.setattr(outliers, "_SLOWDOWN", 1.5)
+    monkeypatch.setattr(replica, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(replica, "_SLOWDOWN", 1.5)
     tries = itertools.count(1)
 
     def reply(sock, key):

@@ -23,9 +23,9 @@ from tests.rdma.samples import nvfp4_record
 
 def test_a_lone_read_is_not_handed_to_another_thread(tcp, store, records, monkeypatch):
     client, threads = tcp.experts(tcp.expert_server(store)), []
-    damage = client._damage
+    damage = client._find_damage
     monkeypatch.setattr(
-        client, "_damage", lambda read: threads.append(threading.get_ident()) or damage(read)
+        client, "_find_damage", lambda read: threads.append(threading.get_ident()) or damage(read)
     )
     region = client.register(bytearray(client.record_stride))
     for key in list(records) * 25:
@@ -65,6 +65,28 @@ def test_ctrl_c_while_sending_or_receiving_keeps_other_reads_right():
             for slot, transfer in enumerate(started):
                 transfer.wait()
                 assert region.record(slot) == nvfp4_record(*keys[slot]), reached[-1]
+
+
+@pytest.mark.timeout(60)
+def test_a_recovery_that_a_second_ctrl_c_interrupts_is_finished(monkeypatch):
+    """The first comes with the read in flight but not posted, so only a recovery would send it."""
+
+    def interrupt_once(name):
+        method = getattr(Dispatcher, name)
+
+        def interrupted(*_):
+            monkeypatch.setattr(Dispatcher, name, method)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(Dispatcher, name, interrupted)
+
+    with reading(upstream(), timeout=600) as (client, region):
+        interrupt_once("_post")
+        interrupt_once("reset_links")
+        with pytest.raises(KeyboardInterrupt):
+            client.read([(0, 1)], into=region)
+        record = nvfp4_record(0, 1)
+        eventually(lambda: region.buffer[: len(record)] == record)
 
 
 @contextmanager

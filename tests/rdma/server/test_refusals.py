@@ -16,8 +16,8 @@ from slotwise.rdma import (
     WeightServer,
     protocol,
 )
-from slotwise.rdma.client.status import ask_status
 from slotwise.rdma.server import listener
+from slotwise.rdma.status import ask_status
 from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Deadline
 from slotwise.rdma.transport.tls import client_context, server_context
@@ -179,7 +179,7 @@ def test_a_client_in_an_outage_waits_for_a_place(tcp, store, records, monkeypatc
         start = listener.Listener.start
 
         def start_full(self, serve):
-            other_client.enter_context(self.counters.place())
+            other_client.enter_context(self.counters.admission())
             start(self, serve)
 
         patch.setattr(listener.Listener, "start", start_full)

@@ -14,10 +14,9 @@ from types import SimpleNamespace
 import pytest
 
 from slotwise.rdma import ExpertClient, ExpertServer, PeerError, protocol
-from slotwise.rdma.client import connection_thread, read_loop
-from slotwise.rdma.transport.verbs import devices, gids
-from slotwise.rdma.transport.verbs.devices import Device
-from slotwise.rdma.transport.verbs.rail_spec import RailSpec
+from slotwise.rdma.client import read_loop
+from slotwise.rdma.transport.verbs import devices
+from slotwise.rdma.transport.verbs.devices import Device, RailSpec, in_our_namespace
 from tests.interrupts import interrupt, spread
 from tests.rdma import samples
 from tests.rdma.fake_verbs import ROCE_V1, ROCE_V2, Adapter, infiniband
@@ -53,7 +52,7 @@ def test_the_gid_is_chosen_to_route(fabric, table, rail, chosen):
 
 
 def test_a_gid_of_another_network_namespace_comes_last(fabric, monkeypatch):
-    monkeypatch.setattr(devices, "in_our_namespace", gids.in_our_namespace)
+    monkeypatch.setattr(devices, "in_our_namespace", in_our_namespace)
     fabric.adapters["near"].gids = [("::ffff:203.0.113.9", ROCE_V2), ("::ffff:127.0.0.1", ROCE_V2)]
     with closing(Device(RailSpec("near"))) as device:
         assert device.port().gid([IPv6Address("::ffff:203.0.113.8")]).number == 1
@@ -118,15 +117,6 @@ def test_a_client_that_expects_whole_files_is_given_no_pieces(fabric, store, sha
         receive_frame(sock)
         sock.sendall(bytes([protocol.Mode.VERBS, 1]))
         assert receive(sock, 1) == b""
-
-
-def test_a_server_that_knows_no_pieces_is_read_over_tcp(fabric, store, records, monkeypatch):
-    offer = protocol.Offer
-    with ExpertServer(store, rails=["far"]) as server:
-        monkeypatch.setattr(protocol, "Offer", lambda rails, stamp, *_, **__: offer(rails, stamp))
-        with ExpertClient(server.address, rails=["near"]) as client:
-            assert (client.transport, client.fetch(1, 3)) == ("tcp", records[1, 3])
-            assert "upgrade it" in client.fallback_reason
 
 
 def test_too_many_pieces_are_refused(fabric, big_store):
@@ -195,7 +185,7 @@ def test_eight_rails_work_at_once_and_seven_may_die(fabric, store, records):
 def test_a_dead_rail_is_tried_again_while_the_other_works(
     fabric, store, records, monkeypatch, dead, down_at_first
 ):
-    monkeypatch.setattr(connection_thread, "FIRST_RAIL_PAUSE", 0.01)
+    monkeypatch.setattr(read_loop, "FIRST_RAIL_BACKOFF", 0.01)
     fabric.adapters = {name: Adapter() for name in ("c0", "c1", "s0", "s1")}
     with ExpertServer(store, rails=["s0", "s1"]) as server:
         fabric.adapters[dead].up = not down_at_first
@@ -233,12 +223,12 @@ def test_prefetches_past_the_window_land_with_nobody_polling(fabric, store, reco
         eventually(lambda: region.buffer == b"".join(records[key] for key in keys))
 
 
-@pytest.mark.parametrize(("due_seconds", "naps"), [(60, False), (0, True)])
-def test_a_waiter_naps_only_once_no_record_is_due(fabric, store, monkeypatch, due_seconds, naps):
+@pytest.mark.parametrize(("spin_seconds", "naps"), [(60, False), (0, True)])
+def test_a_waiter_naps_only_once_no_record_is_due(fabric, store, monkeypatch, spin_seconds, naps):
     slept = []
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda s: slept.append(time.sleep(s)))
     monkeypatch.setattr(read_loop, "time", clock)
-    monkeypatch.setattr(read_loop, "DUE_SECONDS", due_seconds)
+    monkeypatch.setattr(read_loop, "SPIN_SECONDS", spin_seconds)
     with reading(store) as (client, region):
         fabric.holding = True
         transfer = client.read([(0, 0)], into=region)
@@ -267,7 +257,7 @@ def test_ctrl_c_while_posting_or_polling_loses_no_read(fabric, store, records):
             bystander.wait()
             assert region.buffer[40 * 8192 :] == b"".join(records.values()), reached[-1]
             region.drain()
-            assert not client._loop._dispatcher.open
+            assert not client._loop._dispatcher.active
             region.buffer[:] = bytes(len(region.buffer))
 
 

@@ -15,9 +15,8 @@ from slotwise.rdma.protocol import VerbsClientParams
 from slotwise.rdma.server.exports import Export
 from slotwise.rdma.transport.memory import Memory, own_pages
 from slotwise.rdma.transport.verbs import devices, pyverbs_api
-from slotwise.rdma.transport.verbs.devices import Device
+from slotwise.rdma.transport.verbs.devices import Device, RailSpec
 from slotwise.rdma.transport.verbs.queue_pair import QueuePair
-from slotwise.rdma.transport.verbs.rail_spec import RailSpec
 from tests.rdma import hosts, samples
 from tests.rdma.heap import heap_bytes
 from tests.rdma.raw_peers import dial, eventually, frame, receive, receive_frame, scripted_server
