@@ -3,14 +3,17 @@
 import inspect
 import itertools
 import json
+import operator
 from collections import defaultdict
 
+from bench.compare import OURS, rounded
 from bench.kernels import ratios
-from bench.result_files import RESULTS, ROOT, current_figures, current_invocations
+from bench.result_files import RESULTS, ROOT, current_figures
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 MARK = "<!-- `make figures` writes everything below this line. -->\n"
 PLOTTED, PLOT = "bench/moe/test_cache_sizes.py", "moe-cache-size.svg"
+KERNEL_HEADING = "Work", "Shapes", "µs", "Rate", "Against", "Our time", "Target"
 
 
 def markdown_table(heading, rows):
@@ -31,11 +34,8 @@ def table(figures):
 
 
 def on_one_machine(result):
-    current = current_invocations(result)
-    latest, older = current[-1], len(result["invocations"]) - len(current)
+    latest = result["invocations"][-1]
     conditions = f"{result['hardware']}; torch {latest['versions']['torch']}; {latest['date']}."
-    if older:
-        conditions += f" Earlier invocations, of other code or versions: {older}."
     figures = current_figures(result)
     if result["file"] == PLOTTED:
         shown = f"Runs a point: {len(figures[0].runs)}. See [the plot]({PLOT}).\n"
@@ -45,7 +45,7 @@ def on_one_machine(result):
 
 
 def heading(result):
-    method = inspect.cleandoc(current_invocations(result)[-1]["method"])
+    method = inspect.cleandoc(result["invocations"][-1]["method"])
     return f"### `{result['file']}`\n\n{method}\n"
 
 
@@ -53,6 +53,63 @@ def results():
     """gpu-check's summaries, which lie in the same folder, have no figures."""
     files = (json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json")))
     return [result for result in files if "invocations" in result]
+
+
+def span(values, unit=""):
+    low, high = rounded(min(values)), rounded(max(values))
+    return (low if low == high else f"{low} to {high}") + unit
+
+
+def name_shapes(shapes, all_shapes, verdict):
+    """Shapes are counted, except that those short of a target are named by the sizes that vary."""
+    if len(all_shapes) == 1:
+        return shapes[0].replace(",", " ")
+    if len(shapes) == len(all_shapes):
+        return len(shapes)
+    if verdict in ("met", ""):
+        return f"{len(shapes)} of {len(all_shapes)}"
+    common = set.intersection(*(set(shape.split(",")) for shape in all_shapes))
+    varying = ([size for size in shape.split(",") if size not in common] for shape in shapes)
+    return "; ".join(map(" ".join, varying))
+
+
+def kernel_rows(work, by_shape):
+    """Shapes share a row only if they share a peer, a target and a verdict, so misses show."""
+    comparisons = defaultdict(list)
+    for shape, sides in by_shape.items():
+        for name, peer in sides.items():
+            if name != OURS:
+                verdict = ratios.verdict(sides[OURS]["stats"], peer)
+                comparisons[name, peer["extra_info"]["target"], verdict].append(shape)
+        if len(sides) == 1:
+            comparisons["", None, ""].append(shape)
+
+    for (name, target, verdict), shapes in comparisons.items():
+        ours = [by_shape[shape][OURS] for shape in shapes]
+        times = [case["stats"]["median"] for case in ours]
+        unit = "TFLOP/s" if "TFLOP/s" in ours[0]["extra_info"] else "GB/s"
+        theirs = [by_shape[shape][name]["stats"]["median"] for shape in shapes if name]
+        yield (
+            work,
+            name_shapes(shapes, by_shape, verdict),
+            span([1e6 * time for time in times]),
+            span([case["extra_info"][unit] for case in ours], f" {unit}"),
+            name,
+            span(list(map(operator.truediv, times, theirs)), "x") if name else "",
+            f"≤ {target:.3g}: {verdict}" if verdict else "",
+        )
+
+
+def kernel_table(cases):
+    groups, by_work = defaultdict(dict), defaultdict(dict)
+    for case in cases:
+        groups[case["group"]][case["params"]["side"]] = case
+    for group, sides in groups.items():
+        if OURS in sides:
+            work, _, shape = group.partition(": ")
+            by_work[work][shape] = sides
+    rows = [row for work, by_shape in by_work.items() for row in kernel_rows(work, by_shape)]
+    return markdown_table(KERNEL_HEADING, rows)
 
 
 def kernel_tables():
@@ -65,9 +122,8 @@ def kernel_tables():
         versions = runs[-1]["machine_info"]["versions"]
         names = "; ".join(f"{name} {version}" for name, version in versions.items())
         yield f"### `bench/kernels` on {card}\n"
-        yield f"{names}; {runs[-1]['datetime'][:10]}. Saved runs: {len(runs)}.\n"
-        cases = [case for run in runs for case in run["benchmarks"]]
-        yield markdown_table(ratios.HEADING, ratios.rows(cases))
+        yield f"{names}; {runs[-1]['datetime'][:10]}.\n"
+        yield kernel_table(case for run in runs for case in run["benchmarks"])
 
 
 def page():
