@@ -17,8 +17,13 @@ import torch
 
 from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache.attention.batch import check_query_counts
-from slotwise.kvcache.attention.pools import Pages
-from slotwise.kvcache.attention.spec import LAYOUTS, LayerSpec, check_storage, checked_qo_heads
+from slotwise.kvcache.attention.spec import (
+    LAYOUTS,
+    LayerSpec,
+    Pages,
+    check_storage,
+    checked_qo_heads,
+)
 from slotwise.kvcache.checks import (
     FLOAT_DTYPES,
     check_tensor,

@@ -25,13 +25,6 @@ class InputBuffers(NamedTuple):
     req_index: torch.Tensor  # [rows] the row's index in `history`, distinct among active rows
     history: torch.Tensor | None  # [max requests, max length] all of each request's tokens
 
-    @property
-    def seats(self) -> torch.Tensor:
-        return self.req_index
-
-
-Texts = InputBuffers
-
 
 class Accepted(NamedTuple):
     tokens: torch.Tensor  # [rows, num_draft_tokens + 1] padded with NO_TOKEN

@@ -1,5 +1,6 @@
-"""What FlashInfer's backends share: its import, memory for plans and an interface."""
+"""The interface of an attention backend, and what the backends that run FlashInfer share."""
 
+import math
 import os
 import shutil
 import sysconfig
@@ -16,13 +17,12 @@ import torch
 
 from slotwise.kernels.attention.sinks import apply_sinks
 from slotwise.kernels.launch import ceil_div, power_of_two
-from slotwise.kvcache.attention.batch import Batch, refuse_setup_in_capture
-from slotwise.kvcache.attention.pools import Pools
-from slotwise.kvcache.attention.spec import Layer, Scales
+from slotwise.kvcache.attention.batch import AttentionMetadata, refuse_setup_in_capture
+from slotwise.kvcache.attention.spec import Layer, Pools, Scales
 
-OFFSET_LIMIT = 1 << 32  # FlashInfer counts a batch's keys, and offsets into Q, in uint32
-_LONGEST_WINDOW = 1 << 30  # FA2 adds lengths to it in 32 bits
-_SMALLEST_WORKSPACE = 1 << 17  # bytes; enough for the plan of some thousands of requests
+OFFSET_LIMIT = 1 << 32  # FlashInfer counts a batch's keys, and offsets into Q, in uint32.
+_LONGEST_WINDOW = 1 << 30  # FA2 adds lengths to the window in 32 bits.
+_SMALLEST_WORKSPACE = 1 << 17  # These bytes hold the plan of some thousands of requests.
 
 
 @cache
@@ -37,7 +37,7 @@ def load_flashinfer() -> ModuleType:
 
 
 def window_left(layer: Layer) -> int:
-    """The keys that a query sees before its own; -1 for all."""
+    """FlashInfer's `window_left`: how many keys a query sees before its own, or -1 for all."""
     return -1 if layer.spec.window is None else min(layer.spec.window, _LONGEST_WINDOW) - 1
 
 
@@ -60,13 +60,8 @@ def count_multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def work_item_budget(layer: Layer, multiprocessors: int) -> int:
-    """FA2's work items that run at once: it counts on two thread blocks a multiprocessor."""
-    return 2 * multiprocessors // layer.spec.num_kv_heads
-
-
 class Workspace:
-    """Memory for plans that take turns. Graphs hold its addresses, so none of it is ever freed."""
+    """Memory for one plan at a time. It grows but never frees, since graphs hold its addresses."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -74,7 +69,7 @@ class Workspace:
         self.at_least(_SMALLEST_WORKSPACE)
 
     def at_least(self, size: int) -> torch.Tensor:
-        """The first buffer that is large enough, so a size keeps its address for good."""
+        """It returns the first buffer that is large enough, so a size never changes address."""
         for buffer in self._buffers:
             if size <= buffer.shape[0]:
                 return buffer
@@ -83,25 +78,22 @@ class Workspace:
 
 
 class Resources:
-    """The device, and the memory that one owner's backends take turns with."""
+    """The device of one selector's backends, and the memory that they share on their one stream."""
 
-    def __init__(self, device: torch.device, kernels: str, multiprocessors: int = 0) -> None:
+    def __init__(self, device: torch.device, kernels: str, num_sms: int | None = None) -> None:
         self.device, self.kernels = device, kernels
-        self.multiprocessors = multiprocessors or count_multiprocessors(device)
+        self.num_sms = count_multiprocessors(device) if num_sms is None else num_sms
         self.workspaces: dict[Any, Workspace] = defaultdict(lambda: Workspace(device))
-        self._scratch: dict[int, torch.Tensor] = {}
+        self._float_workspaces: dict[int, torch.Tensor] = {}
 
-    def budget(self, layer: Layer) -> int:
-        return work_item_budget(layer, self.multiprocessors)
-
-    def scratch(self, size: int) -> torch.Tensor:
-        """A float workspace for FlashInfer's own wrappers, which keep the one that they get."""
-        if size not in self._scratch:
-            self._scratch[size] = _zeros(size, self.device)
-        return self._scratch[size]
+    def float_workspace(self, size: int) -> torch.Tensor:
+        """For FlashInfer's own wrappers, which keep the buffer that they are built with."""
+        if size not in self._float_workspaces:
+            self._float_workspaces[size] = _zeros(size, self.device)
+        return self._float_workspaces[size]
 
 
-@torch.inference_mode(False)  # or it could be written only in inference mode
+@torch.inference_mode(False)  # Otherwise it could be written only in inference mode.
 def _zeros(size: int, device: torch.device) -> torch.Tensor:
     refuse_setup_in_capture(device)
     return torch.zeros(size, dtype=torch.uint8, device=device)
@@ -110,34 +102,63 @@ def _zeros(size: int, device: torch.device) -> torch.Tensor:
 class Backend(ABC):
     """Attention for one kind of layer. It is prepared once a step, and runs once a layer."""
 
-    plans_on_host = False  # then a graph cannot hold it
+    def prepare(self, batch: AttentionMetadata) -> None:  # noqa: B027
+        """Plan the step now. Otherwise the step's first `run` does."""
 
-    def __init__(self, layer: Layer, resources: Resources) -> None:
-        self._layer = layer
-        self._resources = resources
-        self._prepared_for: weakref.ref[Batch] | None = None
-        self._just_prepared = False
-
-    def reserve(self, batch: Batch) -> None:  # noqa: B027
-        """Allocate what this batch needs, which a capture cannot."""
-
-    def prepare(self, batch: Batch) -> None:
-        self._prepared_for = None  # a failure must not leave it claiming the last batch
-        with torch.cuda.device_of(batch.qo_indptr):
-            self._prepare(batch)
-        self._just_prepared = True
-        self._prepared_for = weakref.ref(batch)
-
+    @abstractmethod
     def run(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,
         out: torch.Tensor | None = None,
         lse: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Pools are in their own layout. `lse` is contiguous, and leaves the sinks out."""
+        """`q` and `out` are `[tokens, heads, dim]`, with any strides. An empty row gets zeros.
+
+        `lse` is fp32 and contiguous. It gets the log-sum-exp in base 2, or -inf for an empty row.
+        """
+
+
+def add_sinks_to_lse(lse: torch.Tensor | None, sinks: torch.Tensor | None) -> None:
+    if lse is not None and sinks is not None:
+        with_sinks = torch.logaddexp2(lse, sinks.float() * math.log2(math.e))
+        lse.copy_(torch.where(lse.isneginf(), lse, with_sinks))
+
+
+class FlashInferBackend(Backend):
+    """Subclasses write `_prepare` and `_run`. This adds aligned tensors, sinks and lazy plans."""
+
+    plans_on_host = False  # A CUDA graph cannot hold a backend that does.
+
+    def __init__(self, layer: Layer, resources: Resources) -> None:
+        self._layer = layer
+        self._resources = resources
+        self._prepared_for: weakref.ref[AttentionMetadata] | None = None
+        # With programmatic dependent launch, a kernel reads its schedule before the previous kernel
+        # has ended. In a step's first layer, that may be the kernel that writes the schedule.
+        self._allows_pdl = True
+
+    def reserve(self, batch: AttentionMetadata) -> None:
+        """Allocate what this batch needs, which a capture cannot do."""
+
+    def prepare(self, batch: AttentionMetadata) -> None:
+        self._prepared_for = None  # After a failure, no batch may count as planned.
+        with torch.cuda.device_of(batch.qo_indptr):
+            self._prepare(batch)
+        self._allows_pdl = False
+        self._prepared_for = weakref.ref(batch)
+
+    def run(
+        self,
+        batch: AttentionMetadata,
+        q: torch.Tensor,
+        pools: Pools,
+        scales: Scales,
+        out: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         shape = *q.shape[:2], self._layer.spec.v_dim
         if not q.shape[0]:
             return q.new_empty(shape) if out is None else out
@@ -148,32 +169,25 @@ class Backend(ABC):
             q = q.clone(memory_format=torch.contiguous_format)
         is_usable = out is not None and out.is_contiguous() and is_aligned(out)
         result = out if out is not None and is_usable else q.new_empty(shape)
+        sums = lse
         if scales.sinks is not None and lse is None:
-            lse = q.new_empty(shape[:2], dtype=torch.float32)
+            sums = q.new_empty(shape[:2], dtype=torch.float32)
         with torch.cuda.device_of(q):
-            self._run(batch, q, pools, scales, result, lse)
-        if scales.sinks is not None:
-            assert lse is not None
-            apply_sinks.using(self._resources.kernels)(result, lse, scales.sinks)
-        self._just_prepared = False
+            self._run(batch, q, pools, scales, result, sums)
+        if scales.sinks is not None and sums is not None:
+            apply_sinks.using(self._resources.kernels)(result, sums, scales.sinks)
+            add_sinks_to_lse(lse, scales.sinks)
+        self._allows_pdl = True
         return result if out is None or is_usable else out.copy_(result)
 
-    @property
-    def _enable_pdl(self) -> bool | None:
-        """A dependent launch reads its schedule before the previous kernel has ended.
-
-        In a step's first layer, that kernel may be the one that writes it. None leaves the choice.
-        """
-        return False if self._just_prepared else None
-
     @abstractmethod
-    def _prepare(self, batch: Batch) -> None:
-        """Do what all layers of the step can share."""
+    def _prepare(self, batch: AttentionMetadata) -> None:
+        """Do the work that all layers of the step share."""
 
     @abstractmethod
     def _run(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,

@@ -8,41 +8,42 @@ import torch
 from slotwise.kernels.attention.cascade import attend_to_prefixes, max_group, merge_prefixes
 from slotwise.kernels.planning.cascade_plan import CascadePlan, array_sizes, write_cascade_plan
 from slotwise.kvcache.attention.backend import Resources, Workspace
-from slotwise.kvcache.attention.batch import Batch
-from slotwise.kvcache.attention.fa2 import DevicePlanned
-from slotwise.kvcache.attention.pools import Pools, token_major
-from slotwise.kvcache.attention.spec import Layer, Scales
+from slotwise.kvcache.attention.batch import AttentionMetadata
+from slotwise.kvcache.attention.fa2 import Fa2Backend
+from slotwise.kvcache.attention.plan_layout import work_item_budget
+from slotwise.kvcache.attention.spec import Layer, Pools, Scales, token_major
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 
 
-class _Parts(NamedTuple):
+class _CascadeStep(NamedTuple):
     prefixes: CascadePlan | None  # None if the host can tell that no two requests fit a tile
-    suffixes: Batch
+    suffixes: AttentionMetadata
 
 
-def serves(layer: Layer, batch: Batch, resources: Resources) -> bool:
-    """Every query must see the whole prefix, and a tile must hold two requests.
+def can_cascade(layer: Layer, batch: AttentionMetadata, resources: Resources) -> bool:
+    """Whether every query sees the whole prefix, and a query tile can hold two requests.
 
-    It takes all steps that a graph may hold, so that one warm-up sets it up for all of them.
+    It accepts all steps that a graph may hold, so that one warm-up sets it up for all of them.
     """
     if batch.is_prefill and (np.diff(cast(np.ndarray, batch.qo_indptr_cpu)) == 1).sum() < 2:
         return False
-    has_room = max_group(layer.spec.head_dim, layer.group_size) > 1 and resources.budget(layer) > 0
+    budget = work_item_budget(layer, resources.num_sms)
+    has_room = max_group(layer.spec.head_dim, layer.group_size) > 1 and budget > 0
     return has_room and layer.spec.reach is None and resources.kernels == "triton"
 
 
-class Cascade(DevicePlanned):
-    """Two more launches a step find the groups, and two more a layer serve their prefixes."""
+class CascadeBackend(Fa2Backend):
+    """It adds two launches a step to find the shared prefixes, and two a layer to use them."""
 
     def __init__(self, layer: Layer, resources: Resources) -> None:
         super().__init__(layer, resources)
         self._plans = Workspace(resources.device)
 
-    def reserve(self, batch: Batch) -> None:
-        super().reserve(self._parts(batch).suffixes)
+    def reserve(self, batch: AttentionMetadata) -> None:
+        super().reserve(self._cascade_step(batch).suffixes)
 
-    def _prepare(self, batch: Batch) -> None:
-        prefixes, suffixes = self._parts(batch)
+    def _prepare(self, batch: AttentionMetadata) -> None:
+        prefixes, suffixes = self._cascade_step(batch)
         if prefixes:
             sizes = batch.num_tokens, self._layer.page_size
             write_cascade_plan(batch.qo_indptr, batch.metadata.arrays, *sizes, prefixes)
@@ -50,14 +51,14 @@ class Cascade(DevicePlanned):
 
     def _run(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,
         out: torch.Tensor,
         lse: torch.Tensor | None,
     ) -> None:
-        layer, (prefixes, suffixes) = self._layer, self._parts(batch)
+        layer, (prefixes, suffixes) = self._layer, self._cascade_step(batch)
         if not prefixes:
             super()._run(suffixes, q, pools, scales, out, lse)
             return
@@ -70,26 +71,26 @@ class Cascade(DevicePlanned):
         super()._run(suffixes, q, pools, scales, out, lse)
         merge_prefixes(out, lse, partials, batch.qo_indptr, prefixes, scales.v)
 
-    def _parts(self, batch: Batch) -> _Parts:
+    def _cascade_step(self, batch: AttentionMetadata) -> _CascadeStep:
         if self not in batch.plans:
-            batch.plans[self] = self._lay_out_parts(batch)
+            batch.plans[self] = self._lay_out_cascade(batch)
         return batch.plans[self]
 
-    def _lay_out_parts(self, batch: Batch) -> _Parts:
-        # The memory is taken in any case, for a later batch of this size that a capture may hold.
+    def _lay_out_cascade(self, batch: AttentionMetadata) -> _CascadeStep:
+        # This allocates even with no groups, since a later batch of this size may be captured.
         sizes = array_sizes(batch.num_rows, self._budget)
         memory = self._plans.at_least(4 * sum(sizes))
         queries = max(batch.max_query_len, 1)
         if not batch.is_decode and self._max_group(queries) < 2:
-            queries = 1  # It has prompts, and the requests that decode beside them may be grouped.
+            queries = 1  # The step has prefills, and the decodes beside them may be grouped.
         if min(fitting := self._max_group(queries), batch.num_rows) < 2:
-            return _Parts(None, batch.unplanned())
+            return _CascadeStep(None, batch.unplanned())
 
         arrays = memory.view(torch.int32)[: sum(sizes)].split(sizes)
         plan = CascadePlan._make([*arrays, queries, fitting, self._budget])
         csr = plan.suffix_indptr, batch.metadata.paged_kv_indices, plan.suffix_last_page_len
         metadata = FlashInferKvMetadata(*csr, self._layer.page_size)
-        return _Parts(plan, batch.unplanned(metadata=metadata))
+        return _CascadeStep(plan, batch.unplanned(metadata=metadata))
 
     def _max_group(self, queries: int) -> int:
         return max_group(self._layer.spec.head_dim, queries * self._layer.group_size)

@@ -1,4 +1,4 @@
-"""Chunked attention as plain causal attention, over rows that are cut at the chunks' edges."""
+"""Chunked local attention, run as plain causal attention on rows that are cut at chunk edges."""
 
 from typing import cast
 
@@ -11,24 +11,25 @@ from slotwise.kernels.paging.chunk_csr import write_chunk_csr
 from slotwise.kernels.paging.csr import last_page_length_torch
 from slotwise.kernels.paging.padding import live_requests_torch
 from slotwise.kvcache import transfer
-from slotwise.kvcache.attention.backend import Backend, Resources
-from slotwise.kvcache.attention.batch import Batch
-from slotwise.kvcache.attention.pools import Pools
-from slotwise.kvcache.attention.spec import Layer, Scales
+from slotwise.kvcache.attention.backend import Backend, FlashInferBackend, Resources
+from slotwise.kvcache.attention.batch import AttentionMetadata
+from slotwise.kvcache.attention.spec import Layer, Pools, Scales
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 
 
-def cut_at_chunks(batch: Batch, layer: Layer, resources: Resources) -> Batch:
+def cut_at_chunks(
+    batch: AttentionMetadata, layer: Layer, resources: Resources
+) -> AttentionMetadata:
     """The same queries, in rows that each lie within one chunk."""
     chunk = cast(int, layer.spec.chunk)
     return _cut_decode(batch, chunk, resources) if batch.is_decode else _cut_ragged(batch, chunk)
 
 
-def _cut_ragged(batch: Batch, chunk: int) -> Batch:
-    """Each row becomes its past chunks, with no queries, then a row for each later chunk.
+def _cut_ragged(batch: AttentionMetadata, chunk: int) -> AttentionMetadata:
+    """Each request becomes one row without queries for its past chunks, and one a later chunk.
 
-    So the list of pages stands as it is. The host works the rest out if it can, since FlashInfer
-    plans some prompts there.
+    So `paged_kv_indices` is unchanged. The other arrays are computed on the host if it knows the
+    lengths, because FlashInfer's `plan()` may need them there.
     """
     page_size, is_known = batch.metadata.page_size, batch.is_prefill and batch.exact
     if is_known:
@@ -50,7 +51,7 @@ def _cut_ragged(batch: Batch, chunk: int) -> Batch:
     if is_known:
         arrays = transfer.upload(arrays.numpy(), batch.qo_indptr.device)
         known = {"qo_indptr_cpu": qo_indptr.numpy(), "lengths_cpu": keys.numpy()}
-    else:  # only the sum of these bounds matters
+    else:  # Only the sum of these bounds matters.
         bounds = np.pad(batch.lengths_cpu, (0, len(keys) - batch.num_rows))
         known = {"qo_indptr_cpu": None, "lengths_cpu": bounds}
     qo_indptr, indptr, last_page_len = arrays.split(len(qo_indptr))
@@ -60,13 +61,13 @@ def _cut_ragged(batch: Batch, chunk: int) -> Batch:
     return batch.unplanned(metadata=metadata, qo_indptr=qo_indptr, **known)
 
 
-def _cut_decode(batch: Batch, chunk: int, resources: Resources) -> Batch:
-    """A row for each query, since a row's drafts may lie in two chunks. `Chunked` fills it."""
+def _cut_decode(batch: AttentionMetadata, chunk: int, resources: Resources) -> AttentionMetadata:
+    """Each query gets a row, since a request's drafts may span two chunks. `_prepare` fills it."""
     page_size, queries = batch.metadata.page_size, batch.num_tokens
     indices = batch.metadata.paged_kv_indices
     pages = min(queries * (chunk // page_size), batch.max_query_len * len(indices))
     sizes = [queries + 1, queries + 1, queries, pages]
-    # Batches that take turns with one set of CSR buffers can do so with these too.
+    # Batches that share their CSR buffers never overlap in time, so they share these too.
     memory = resources.workspaces[chunk, indices.data_ptr()].at_least(4 * sum(sizes))
     qo_indptr, indptr, last_page_len, indices = memory.view(torch.int32)[: sum(sizes)].split(sizes)
     return batch.unplanned(
@@ -79,14 +80,16 @@ def _cut_decode(batch: Batch, chunk: int, resources: Resources) -> Batch:
     )
 
 
-class Chunked(Backend):
-    """Serves one batch, through the backend that was chosen for its cut rows."""
+class ChunkedBackend(FlashInferBackend):
+    """It serves one batch, through the backend that was selected for the cut rows."""
 
-    def __init__(self, layer: Layer, resources: Resources, cut: Batch, inner: Backend) -> None:
+    def __init__(
+        self, layer: Layer, resources: Resources, cut: AttentionMetadata, inner: Backend
+    ) -> None:
         super().__init__(layer, resources)
         self._cut, self._inner = cut, inner
 
-    def _prepare(self, batch: Batch) -> None:
+    def _prepare(self, batch: AttentionMetadata) -> None:
         if batch.is_decode:
             layer, cut = self._layer, self._cut
             assert layer.spec.chunk is not None
@@ -97,7 +100,7 @@ class Chunked(Backend):
 
     def _run(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,

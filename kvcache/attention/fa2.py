@@ -1,4 +1,12 @@
-"""FlashInfer's FA2 kernel, with its schedule written on the device or by FlashInfer's `plan()`."""
+"""Attention on FlashInfer's FA2 kernel, which is where a token's path ends.
+
+FA2 reads a schedule: a list of work items, each of which is one tile of a request's queries on one
+chunk of its keys. FlashInfer's `plan()` computes that on the host, from lengths that it must wait
+for. `Fa2Backend` has one Triton kernel write it on the device instead.
+
+`paged.attend` calls a backend's `run`. That calls `_prepare` once a step to write the schedule, and
+`_run` once a layer to launch FlashInfer's kernel, `paged_run`, on the step's CSR arrays.
+"""
 
 import weakref
 
@@ -14,31 +22,24 @@ from slotwise.kernels.planning.schedule import (
     write_schedule_torch,
 )
 from slotwise.kvcache import transfer
+from slotwise.kvcache.attention import plan_layout
 from slotwise.kvcache.attention.backend import (
-    Backend,
+    FlashInferBackend,
     Resources,
     Workspace,
     host_csr,
     load_flashinfer,
     window_left,
 )
-from slotwise.kvcache.attention.batch import Batch, refuse_setup_in_capture
-from slotwise.kvcache.attention.plan_layout import (
-    Fa2Kernel,
-    cta_tile_q,
-    fa2_plan_info,
-    most_qo_tiles,
-    partial_bytes,
-)
-from slotwise.kvcache.attention.pools import Pools
-from slotwise.kvcache.attention.spec import Layer, LayerSpec, Scales
+from slotwise.kvcache.attention.batch import AttentionMetadata, refuse_setup_in_capture
+from slotwise.kvcache.attention.spec import LAYOUTS, Layer, LayerSpec, Pools, Scales
 from slotwise.kvcache.checks import INT32_MAX
 
 _HEAD_DIMS = (64, 128, 256, 512)
-_UNEQUAL_DIMS = 192, 128  # of K and V
-# These count queries times the heads of a GQA group.
+_UNEQUAL_DIMS = 192, 128  # K and V may differ in size only like this.
+# A tile's size counts queries * GQA group size.
 _SMALLEST_TILE, _LARGEST_DECODE_TILE, _LARGEST_TILE = 16, 64, 128
-_UNSPLIT_ROWS = 1024  # that an unsplit decode schedule has room for, at least
+_UNSPLIT_ROWS = 1024  # An unsplit decode schedule has room for at least this many requests.
 
 
 def refusal(spec: LayerSpec) -> str | None:
@@ -52,81 +53,107 @@ def refusal(spec: LayerSpec) -> str | None:
     return None
 
 
-def fills_gpu(batch: Batch, layer: Layer, resources: Resources) -> bool:
-    """Whether a decode batch leaves the GPU no room to work on several chunks of one row."""
-    packed = batch.max_query_len * layer.group_size
-    return batch.num_rows * ceil_div(packed, cta_tile_q(layer, packed)) > resources.budget(layer)
+def fills_gpu(batch: AttentionMetadata, layer: Layer, num_sms: int) -> bool:
+    """Whether a decode batch has so many query tiles that split-KV would gain nothing."""
+    _, tiles = plan_layout.decode_tiles(layer, batch.num_rows, batch.max_query_len)
+    return tiles > plan_layout.work_item_budget(layer, num_sms)
 
 
 def schedule_in(
     workspace: torch.Tensor, info: PlanInfo, layer: Layer, budget: int, num_tokens: int
 ) -> Schedule:
+    """Describe a schedule that `write_schedule` will write into `workspace`."""
     sizes = layer.group_size, layer.page_size, budget
     return Schedule(workspace, info, num_tokens, *sizes, window_left(layer), layer.causal)
 
 
-class DevicePlanned(Backend):
-    """One launch a step writes the schedule for the live lengths and query counts.
+class Fa2Backend(FlashInferBackend):
+    """FA2, on a schedule that is written on the device from the live lengths and query counts."""
 
-    A mixed step that fills the GPU gets two schedules, so that its decoding rows keep a small tile
-    and may still be split. A decode step that fills it needs no launch: each row is one chunk.
-    """
-
-    splits = True
+    split_kv = True
 
     def __init__(self, layer: Layer, resources: Resources) -> None:
         super().__init__(layer, resources)
-        self._budget = resources.budget(layer) if self.splits else 0
+        plan_layout.check_version()
+        flashinfer, spec, device = load_flashinfer(), layer.spec, resources.device
+        dtypes = layer.dtype, layer.kv_dtype, layer.dtype, torch.int32
+        no_rope, in_fp16 = 0, False
+        variant = no_rope, spec.window is not None, spec.soft_cap is not None, in_fp16
+        # This is the compiled kernel alone, without the wrapper that would plan for it.
+        self._module = flashinfer.prefill.get_batch_prefill_module(
+            "fa2", *dtypes, spec.head_dim, spec.v_dim, *variant
+        )
+        self._has_pdl = flashinfer.utils.device_support_pdl(device)
+        self._budget = plan_layout.work_item_budget(layer, resources.num_sms) * self.split_kv
         partials = ceil_div(self._budget * _LARGEST_TILE, layer.group_size)
-        self._most_scratch = partial_bytes(layer, partials)
-        self._kernel = Fa2Kernel(layer, resources.device)
-        self._workspaces = Workspace(resources.device), Workspace(resources.device)
-        self._unsplit_decodes: list[tuple[int, int, Schedule]] = []  # by queries a row, and rows
+        self._max_float_bytes = plan_layout.partial_bytes(layer, partials)
+        self._workspaces = Workspace(device), Workspace(device)  # A step has up to two schedules.
+        self._unsplit_decodes: list[tuple[int, int, Schedule]] = []  # query length, rows, schedule
 
-    def reserve(self, batch: Batch) -> None:
+    def reserve(self, batch: AttentionMetadata) -> None:
         self._schedules(batch)
 
-    def _prepare(self, batch: Batch) -> None:
+    def _prepare(self, batch: AttentionMetadata) -> None:
         for schedule in self._schedules(batch):
-            if schedule.info.enable_cuda_graph:  # the others hold for any lengths
+            if schedule.info.enable_cuda_graph:  # An unsplit decode schedule is already written.
                 write = write_schedule.using(self._resources.kernels)
                 write(batch.qo_indptr, batch.metadata.arrays, schedule)
 
     def _run(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,
         out: torch.Tensor,
         lse: torch.Tensor | None,
     ) -> None:
-        softmax_scale = scales.softmax * scales.k
+        layer = self._layer
+        # A lone query sees every key, so it needs no mask, as in FlashInfer's decode wrapper.
+        is_masked = layer.causal and not (batch.is_decode and batch.max_query_len == 1)
+        no_masks_or_alibi, no_fp8_queries, no_rope = [None] * 6, [None] * 3, [1.0, 1e4]
         for schedule in self._schedules(batch):
-            self._kernel.run(schedule, batch, q, pools, softmax_scale, out, lse, self._enable_pdl)
-        if batch.qo_indptr_cpu is None and not schedule.info.split_kv:
-            live_tokens = schedule.ints(schedule.info.total_num_rows_offset, 1)
+            info = schedule.info
+            scratch = plan_layout._float_workspace(layer, info.s_offset, self._resources.device)
+            self._module.paged_run(
+                scratch, schedule.workspace, plan_layout.for_launch(info, scratch),
+                q, *pools, batch.qo_indptr, *batch.metadata.arrays, out, lse,
+                int(is_masked), LAYOUTS.index(layer.layout), window_left(layer),
+                self._has_pdl and self._allows_pdl,
+                *no_masks_or_alibi, layer.spec.soft_cap or 0.0, scales.softmax * scales.k,
+                *no_fp8_queries, *no_rope, 0, scratch.nbytes,
+            )  # fmt: skip
+            del scratch  # The next launch can reuse its memory.
+        if batch.qo_indptr_cpu is None and not info.split_kv:  # No merge has zeroed the padding.
+            live_tokens = schedule.ints(info.total_num_rows_offset, 1)
             zero_padding.using(self._resources.kernels)(out, lse, live_tokens)
         if scales.v != 1:
             out *= scales.v
 
-    def _schedules(self, batch: Batch) -> list[Schedule]:
+    def _schedules(self, batch: AttentionMetadata) -> list[Schedule]:
+        """Where the batch's schedules lie. That depends only on sizes that the host knows."""
         if self not in batch.plans:
-            batch.plans[self] = self._lay_out(batch)
+            is_full = batch.is_decode and fills_gpu(batch, self._layer, self._resources.num_sms)
+            if is_full or (batch.is_decode and not self.split_kv):
+                batch.plans[self] = [self._unsplit_decode(batch)]
+            else:
+                batch.plans[self] = self._lay_out(batch)
         return batch.plans[self]
 
-    def _lay_out(self, batch: Batch) -> list[Schedule]:
-        if batch.is_decode and (fills_gpu(batch, self._layer, self._resources) or not self.splits):
-            return [self._unsplit_decode(batch)]
+    def _lay_out(self, batch: AttentionMetadata) -> list[Schedule]:
+        """A step has one schedule, unless it mixes decodes with prefills and fills the GPU.
+
+        Then the decodes get their own, so that they keep a small tile and may still be split.
+        """
         group_size, longest = self._layer.group_size, batch.max_query_len
         short = max(_SMALLEST_TILE // group_size, 1)
         may_mix = longest > max(_LARGEST_DECODE_TILE // group_size, short)
         if may_mix and batch.qo_indptr_cpu is not None:
             counts = np.diff(batch.qo_indptr_cpu)
             may_mix = bool(((counts > 0) & (counts <= short)).any())
-        whole = self._schedule(batch, 0, longest, not may_mix or batch.num_rows <= self._budget)
-        if whole.info.split_kv or not may_mix:
-            return [whole._replace(merges_padding=batch.qo_indptr_cpu is None)]
+        single = self._schedule(batch, 0, longest, not may_mix or batch.num_rows <= self._budget)
+        if single.info.split_kv or not may_mix:
+            return [single._replace(merges_padding=batch.qo_indptr_cpu is None)]
         # The short rows' merge writes zeros for the rows between them, so the long ones go last.
         return [
             self._schedule(batch, 0, short, may_split=True, max_query_len=short),
@@ -135,18 +162,18 @@ class DevicePlanned(Backend):
 
     def _schedule(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         nth: int,
         tile_queries: int,
         may_split: bool,
         min_query_len: int = 0,
         max_query_len: int = INT32_MAX,
     ) -> Schedule:
-        """For the rows whose numbers of queries are in this range, in a tile for so many."""
+        """The step's `nth` schedule, for the requests whose query lengths are in the range."""
         layer, rows, tokens = self._layer, batch.num_rows, batch.num_tokens
-        tile = cta_tile_q(layer, tile_queries * layer.group_size)
+        tile = plan_layout.cta_tile_q(layer, tile_queries * layer.group_size)
         if batch.qo_indptr_cpu is None:
-            tiles = most_qo_tiles(layer, rows, tokens, tile)
+            tiles = plan_layout.most_qo_tiles(layer, rows, tokens, tile)
             tiles = min(tiles, rows * ceil_div(max_query_len * layer.group_size, tile))
         else:
             counts = np.diff(batch.qo_indptr_cpu)
@@ -154,33 +181,32 @@ class DevicePlanned(Backend):
             tiles = int(ceil_div(counts * layer.group_size, tile).sum())
             may_split &= tiles <= self._budget
         budget = self._budget if may_split else 0
-        info, size, scratch_size = fa2_plan_info(layer, rows, tokens, tile, tiles, budget)
-        if scratch_size > self._most_scratch:  # so many tokens fill the GPU
-            info, size, _ = fa2_plan_info(layer, rows, tokens, tile, tiles, budget=0)
+        info, size = plan_layout.fa2_plan_info(
+            layer, rows, tokens, tile, tiles, budget, self._max_float_bytes
+        )
         schedule = schedule_in(self._workspaces[nth].at_least(size), info, layer, budget, tokens)
         return schedule._replace(min_query_len=min_query_len, max_query_len=max_query_len)
 
-    def _unsplit_decode(self, batch: Batch) -> Schedule:
-        """The start of a schedule for more rows, which is written once and never changes."""
+    def _unsplit_decode(self, batch: AttentionMetadata) -> Schedule:
+        """With one chunk a request, a schedule suits any KV lengths, so a step needs no launch.
+
+        It is written once for many requests, and a batch runs the first of its work items.
+        """
         queries, rows = batch.max_query_len, batch.num_rows
         fitting = (each for q, most, each in self._unsplit_decodes if q == queries and rows <= most)
         if (schedule := next(fitting, None)) is None:
             most = max(power_of_two(rows), _UNSPLIT_ROWS)
             schedule = self._write_unsplit_decode(queries, most)
             self._unsplit_decodes.append((queries, most, schedule))
-        tiles = rows * ceil_div(queries * self._layer.group_size, schedule.info.cta_tile_q)
+        _, tiles = plan_layout.decode_tiles(self._layer, rows, queries)
         info = schedule.info._replace(padded_batch_size=tiles, enable_cuda_graph=0)
         return schedule._replace(info=info)
 
     def _write_unsplit_decode(self, queries: int, rows: int) -> Schedule:
-        layer, device, packed = (
-            self._layer,
-            self._resources.device,
-            queries * self._layer.group_size,
-        )
+        layer, device, tokens = self._layer, self._resources.device, rows * queries
         refuse_setup_in_capture(device)
-        tile, tokens = cta_tile_q(layer, packed), rows * queries
-        info, size, _ = fa2_plan_info(layer, rows, tokens, tile, rows * ceil_div(packed, tile), 0)
+        tile, tiles = plan_layout.decode_tiles(layer, rows, queries)
+        info, size = plan_layout.fa2_plan_info(layer, rows, tokens, tile, tiles, budget=0)
         workspace = torch.zeros(size, dtype=torch.uint8, device=device)
         schedule = schedule_in(workspace, info, layer, 0, tokens)
         zeros = torch.zeros(rows + 1, dtype=torch.int32, device=device)
@@ -189,35 +215,35 @@ class DevicePlanned(Backend):
         return schedule
 
 
-class Unsplit(DevicePlanned):
-    """Each row is one chunk. Decode steps then need no kernel of ours."""
+class UnsplitFa2Backend(Fa2Backend):
+    """The fallback inside a graph. It never splits KV, so a decode step runs no kernel of ours."""
 
-    splits = False
+    split_kv = False
 
 
-class HostPlanned(Backend):
-    """Planned at every step from exact lengths, through FlashInfer's public calls alone."""
+class HostFa2Backend(FlashInferBackend):
+    """The fallback outside a graph: FlashInfer's own `plan()` and `run()`, on exact lengths."""
 
     plans_on_host = True
-    kernel, splits = "fa2", True
+    kernel, split_kv = "fa2", True
 
     def __init__(self, layer: Layer, resources: Resources) -> None:
         super().__init__(layer, resources)
         # FlashInfer asks for fp32 outputs, and in 0.7.0 for as many tokens as a tile has heads.
-        partials = _LARGEST_TILE * resources.budget(layer) if self.splits else 0
+        budget = plan_layout.work_item_budget(layer, resources.num_sms) * self.split_kv
+        size = 2 * plan_layout.partial_bytes(layer, _LARGEST_TILE * budget) + 256
         self._wrapper = load_flashinfer().BatchPrefillWithPagedKVCacheWrapper(
-            resources.scratch(2 * partial_bytes(layer, partials) + 256),
-            layer.layout,
-            backend=self.kernel,
+            resources.float_workspace(size), layer.layout, backend=self.kernel
         )
         self._uploaded = torch.cuda.Event()
-        # torch does not know of FlashInfer's upload, and would hand its source to a new owner.
+        # torch does not know of FlashInfer's upload, and could reuse its pinned source too soon.
         weakref.finalize(self, _await_upload, self._uploaded, resources.device)
 
-    def _prepare(self, batch: Batch) -> None:
+    def _prepare(self, batch: AttentionMetadata) -> None:
         layer, (starts, lengths) = self._layer, batch.on_host()
         indptr, last_page_len = host_csr(lengths, layer.page_size)
-        # `plan()` fills one pinned buffer and queues a copy of it, so the last must have run.
+        # `plan()` reuses one pinned staging buffer and copies it to the device asynchronously.
+        # The last plan's copy must end before this plan overwrites the buffer.
         self._uploaded.synchronize()
         try:
             self._wrapper.plan(
@@ -236,7 +262,7 @@ class HostPlanned(Backend):
                 logits_soft_cap=layer.spec.soft_cap,
                 q_data_type=layer.dtype,
                 kv_data_type=layer.kv_dtype,
-                # Its chunks would miss the keys that lie ahead of a tile's window.
+                # FlashInfer's KV chunks would miss the keys that lie ahead of a tile's window.
                 disable_split_kv=layer.spec.window is not None and not layer.causal,
             )
         finally:
@@ -244,7 +270,7 @@ class HostPlanned(Backend):
 
     def _run(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,
@@ -254,23 +280,26 @@ class HostPlanned(Backend):
         self._wrapper.run(
             q,
             pools,
-            q_scale=scales.softmax,  # multiplies the planned 1, so layers can share a plan
+            q_scale=scales.softmax,  # It multiplies the planned 1, so layers can share a plan.
             k_scale=scales.k,
             v_scale=scales.v,
             out=out,
             lse=lse,
             return_lse=lse is not None,
-            enable_pdl=self._enable_pdl,
+            enable_pdl=None if self._allows_pdl else False,
         )
 
 
-class Fa3(HostPlanned):
-    """Hopper's kernel, behind the same wrapper."""
+class Fa3Backend(HostFa2Backend):
+    """FlashInfer's prefill kernel for Hopper, behind the same wrapper.
 
-    kernel, splits = "fa3", False
+    Unlike FA2, it loads whole tiles, so a NaN just before a window may reach its output.
+    """
+
+    kernel, split_kv = "fa3", False
 
 
 def _await_upload(uploaded: torch.cuda.Event, device: torch.device) -> None:
-    # Waiting would spoil a capture, and the device was drained when that began.
+    # A wait would invalidate a capture, and the device was drained when the capture began.
     if not transfer.capturing(device):
         uploaded.synchronize()

@@ -1,4 +1,4 @@
-"""FlashInfer's MLA kernel, with a work list written on the device or by FlashInfer's `plan()`."""
+"""MLA on FlashInfer's kernel, whose work list is written on the device or by `plan()`."""
 
 from typing import cast
 
@@ -8,26 +8,18 @@ import torch
 from slotwise.kernels.launch import ceil_div, power_of_two
 from slotwise.kernels.paging.append import FP8
 from slotwise.kernels.planning.work_list import BLOCK_HEADS, WorkList, write_work_list
+from slotwise.kvcache.attention import plan_layout
 from slotwise.kvcache.attention.backend import (
-    Backend,
+    FlashInferBackend,
     Resources,
     Workspace,
     host_csr,
     load_flashinfer,
 )
-from slotwise.kvcache.attention.batch import Batch
-from slotwise.kvcache.attention.plan_layout import (
-    MLA_WORK_ITEMS,
-    MlaKernel,
-    has_fa3,
-    mla_cluster_size,
-    mla_partial_bytes,
-    mla_plan_info,
-)
-from slotwise.kvcache.attention.pools import Pools
-from slotwise.kvcache.attention.spec import Layer, Scales
+from slotwise.kvcache.attention.batch import AttentionMetadata
+from slotwise.kvcache.attention.spec import Layer, Pools, Scales
 
-MAX_HEADS = 2 * BLOCK_HEADS  # a cluster must hold a whole query
+MAX_HEADS = 2 * BLOCK_HEADS  # A cluster must hold all the heads of a query.
 LATENT_DIMS = (128, 256, 512)
 ROTARY_DIM = 64
 
@@ -48,96 +40,105 @@ def refusal(layer: Layer) -> str | None:
 
 
 def takes_fa3(layer: Layer, device: torch.device) -> bool:
-    # With a smaller latent, we have seen FA3 step past its values in shared memory.
-    return layer.spec.v_dim == 512 and has_fa3(device)
+    # With a smaller latent, FA3 reads past its values in shared memory.
+    return layer.spec.v_dim == 512 and plan_layout.has_fa3(device)
 
 
-def can_plan_on_host(batch: Batch, layer: Layer, resources: Resources) -> bool:
-    """Whether FlashInfer's own `plan()` is right for this batch."""
+def can_plan_on_host(batch: AttentionMetadata, layer: Layer, num_sms: int) -> bool:
+    """Whether FlashInfer's own `plan()` is right for this batch, and has room for its tiles."""
     heads, counts = power_of_two(layer.num_qo_heads), np.diff(cast(np.ndarray, batch.qo_indptr_cpu))
-    # It chooses its clusters by the mean row, and loses keys if one cannot hold a whole query.
-    cluster_heads = BLOCK_HEADS * (
-        2 if batch.num_tokens * heads // len(counts) > BLOCK_HEADS else 1
-    )
+    # It sizes clusters for the mean request, and loses keys if one cannot hold a whole query.
+    cluster_size = 2 if batch.num_tokens * heads // len(counts) > BLOCK_HEADS else 1
+    cluster_heads = cluster_size * BLOCK_HEADS
     tiles = ceil_div(counts * heads, cluster_heads).sum()
-    return heads <= cluster_heads and tiles + resources.multiprocessors <= MLA_WORK_ITEMS
+    return heads <= cluster_heads and tiles + num_sms <= plan_layout.MLA_WORK_ITEMS
 
 
-class _Mla(Backend):
-    def _latent_and_rotary(self, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        size = self._layer.spec.v_dim
-        return vectors[..., :size], vectors[..., size:]
-
-    def _stored(self, pools: Pools) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._latent_and_rotary(pools[0].squeeze(self._layer.layout.index("H") + 1))
+def _split(layer: Layer, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The latent and the rotary part: `q_nope` and `q_pe` of Q, or `ckv` and `kpe` of a pool."""
+    return vectors[..., : layer.spec.v_dim], vectors[..., layer.spec.v_dim :]
 
 
-class DevicePlanned(_Mla):
-    """One launch a step writes the list. Tiles hold whole queries, so any head count is right."""
+def _split_pool(layer: Layer, pools: Pools) -> tuple[torch.Tensor, torch.Tensor]:
+    return _split(layer, pools[0].squeeze(layer.layout.index("H") + 1))
+
+
+class MlaBackend(FlashInferBackend):
+    """One launch a step writes the work list. Tiles hold whole queries, so any head count works."""
 
     kernel = "fa2"
 
     def __init__(self, layer: Layer, resources: Resources) -> None:
         super().__init__(layer, resources)
-        self._kernel = MlaKernel(self.kernel, layer, resources.device)
+        plan_layout.check_version()
+        dtypes = layer.dtype, layer.kv_dtype, layer.dtype, torch.int32
+        sizes = layer.spec.v_dim, layer.spec.head_dim - layer.spec.v_dim
+        # This is the compiled kernel alone, without the wrapper that would plan for it.
+        get_module = load_flashinfer().mla._core.get_batch_mla_module
+        self._module = get_module(self.kernel, *dtypes, *sizes, False)
         self._workspace = Workspace(resources.device)
 
-    def reserve(self, batch: Batch) -> None:
+    def reserve(self, batch: AttentionMetadata) -> None:
         self._work_list(batch)
 
-    def _prepare(self, batch: Batch) -> None:
+    def _prepare(self, batch: AttentionMetadata) -> None:
         (indptr, _, last_page_len), work = batch.metadata.arrays, self._work_list(batch)
         write = write_work_list.using(self._resources.kernels)
         write(batch.qo_indptr, indptr, last_page_len, work, self._layer.page_size)
 
     def _run(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,
         out: torch.Tensor,
         lse: torch.Tensor | None,
     ) -> None:
-        parts = *self._latent_and_rotary(q), *self._stored(pools)
-        indices = batch.metadata.paged_kv_indices
-        self._kernel.run(self._work_list(batch), parts, indices, scales, out, lse)
+        layer, work, device = self._layer, self._work_list(batch), self._resources.device
+        in_base_e, no_block_scales = False, None
+        scratch = plan_layout._float_workspace(layer, work.info.partial_lse_offset, device)
+        self._module.run(
+            scratch, work.workspace, list(work.info),
+            *_split(layer, q), *_split_pool(layer, pools), batch.metadata.paged_kv_indices,
+            out, lse, int(layer.causal), layer.num_qo_heads, layer.page_size,
+            scales.softmax, in_base_e, scales.k, scales.k, no_block_scales,
+        )  # fmt: skip
 
-    def _work_list(self, batch: Batch) -> WorkList:
+    def _work_list(self, batch: AttentionMetadata) -> WorkList:
+        """Where the batch's work list lies. That depends only on sizes that the host knows."""
         if self not in batch.plans:
-            layer, heads, sizes = (
-                self._layer,
-                self._layer.num_qo_heads,
-                (batch.num_rows, batch.num_tokens),
-            )
-            cluster_size = mla_cluster_size(heads, *sizes)
-            info, size = mla_plan_info(layer, *sizes, cluster_size, self._resources.multiprocessors)
+            layer, rows, tokens = self._layer, batch.num_rows, batch.num_tokens
+            heads, num_sms = layer.num_qo_heads, self._resources.num_sms
+            cluster_size = plan_layout.mla_cluster_size(heads, rows, tokens)
+            info, size = plan_layout.mla_plan_info(layer, rows, tokens, cluster_size, num_sms)
             workspace = self._workspace.at_least(size)
-            batch.plans[self] = WorkList(workspace, info, batch.num_tokens, heads, layer.causal)
+            batch.plans[self] = WorkList(workspace, info, tokens, heads, layer.causal)
         return batch.plans[self]
 
 
-class Fa3DevicePlanned(DevicePlanned):
-    """Hopper's kernel, which reads the same list."""
+class Fa3MlaBackend(MlaBackend):
+    """FlashInfer's MLA kernel for Hopper, which reads the same work list."""
 
     kernel = "fa3"
 
 
-class HostPlanned(_Mla):
-    """Through FlashInfer's public calls alone. It reads page numbers back."""
+class HostMlaBackend(FlashInferBackend):
+    """The fallback outside a graph: FlashInfer's own `plan()`, which reads page ids back."""
 
     plans_on_host = True
 
     def __init__(self, layer: Layer, resources: Resources) -> None:
         super().__init__(layer, resources)
         self._mla = load_flashinfer().mla
-        scratch = resources.scratch(mla_partial_bytes(layer.spec.v_dim, resources.multiprocessors))
+        size = plan_layout.mla_partial_bytes(layer.spec.v_dim, resources.num_sms)
+        scratch = resources.float_workspace(size)
         self._wrapper = self._mla.BatchMLAPagedAttentionWrapper(scratch, backend="fa2")
         # The kernel loses a key where a tile ends inside a query, so heads are padded to fit.
         self._heads = power_of_two(layer.num_qo_heads)
         self._planned_for: tuple[float, bool] | None = None
 
-    def _prepare(self, batch: Batch) -> None:
+    def _prepare(self, batch: AttentionMetadata) -> None:
         starts, lengths = batch.on_host()
         self._metadata = self._mla.MLAPlanMetadata.csr(
             qo_indptr=torch.from_numpy(starts.astype(np.int32)),
@@ -145,7 +146,7 @@ class HostPlanned(_Mla):
             kv_indices=batch.metadata.paged_kv_indices,
             kv_len_arr=torch.from_numpy(lengths.astype(np.int32)),
         )
-        self._planned_for = None  # the plan fixes what only a run is given
+        self._planned_for = None  # `plan()` needs the scale, so the first run calls it.
 
     def _plan(self, scale: float, return_lse: bool) -> None:
         layer, self._planned_for = self._layer, None
@@ -167,7 +168,7 @@ class HostPlanned(_Mla):
 
     def _run(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         q: torch.Tensor,
         pools: Pools,
         scales: Scales,
@@ -180,8 +181,8 @@ class HostPlanned(_Mla):
         q = torch.nn.functional.pad(q, (0, 0, 0, self._heads - heads))
         fp8 = {"ckv_scale": scales.k, "kpe_scale": scales.k} if self._layer.kv_dtype == FP8 else {}
         padded = self._wrapper.run(
-            query=self._latent_and_rotary(q),
-            kv_cache=self._stored(pools),
+            query=_split(self._layer, q),
+            kv_cache=_split_pool(self._layer, pools),
             return_lse=lse is not None,
             **fp8,
         )

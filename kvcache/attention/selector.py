@@ -1,11 +1,15 @@
-"""The rule that selects a backend for each step and layer. It reads no clock and no file."""
+"""Select the attention backend for each step and kind of layer.
+
+`candidates` is the rule, which reads no clock and no file. The first candidate that passes its
+self-test serves the step. Torch attention serves a CPU, and whatever FlashInfer cannot.
+"""
 
 import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from functools import cached_property, partial
-from typing import NamedTuple, cast
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,34 +17,40 @@ import torch
 from slotwise.kernels.launch import ceil_div
 from slotwise.kernels.paging.append import FP8
 from slotwise.kvcache import transfer
-from slotwise.kvcache.attention import cascade, fa2, mla
+from slotwise.kvcache.attention import fa2, mla
 from slotwise.kvcache.attention.backend import (
     OFFSET_LIMIT,
     Backend,
+    FlashInferBackend,
     Resources,
+    is_aligned,
     load_flashinfer,
 )
-from slotwise.kvcache.attention.batch import Batch, refuse_setup_in_capture
-from slotwise.kvcache.attention.chunked import Chunked, cut_at_chunks
+from slotwise.kvcache.attention.batch import AttentionMetadata, refuse_setup_in_capture
+from slotwise.kvcache.attention.cascade import CascadeBackend, can_cascade
+from slotwise.kvcache.attention.chunked import ChunkedBackend, cut_at_chunks
 from slotwise.kvcache.attention.plan_layout import has_fa3
 from slotwise.kvcache.attention.self_test import describe, failure
-from slotwise.kvcache.attention.spec import Layer
+from slotwise.kvcache.attention.spec import Layer, Pools
+from slotwise.kvcache.attention.torch_attention import TorchBackend, start_cublas
+from slotwise.kvcache.checks import one_of, true_or_false
 
+DECODE_BACKENDS = ("auto", "device", "each")
+_UNALIGNED = "FlashInfer needs each head's keys to be contiguous and 16-byte aligned"
 # FA3 neither splits a row's keys nor packs its heads, so it gains only on full tiles of queries.
 _FA3_QUERIES = 128
-# With more tiles it runs another kernel, and with more tiles of all heads its plan does not fit.
+# Above _FA3_TILES it runs another kernel. Above _FA3_WORK_ITEMS tiles * heads, its plan overflows.
 _FA3_TILES, _FA3_WORK_ITEMS = 4096, 1 << 18
 
-Candidate = tuple[str, type[Backend]]  # with the name that `attention_backends` gives it
+BackendType = type[FlashInferBackend]
+Candidate = tuple[str, BackendType]  # The name is the one that users see.
 
 
-class Selection(NamedTuple):
-    name: str = "torch"
-    backend: Backend | None = None
-    reason: str | None = None  # why FlashInfer does not serve
+def runs_flashinfer(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
-def refusal(layer: Layer, batch: Batch | None = None) -> str | None:
+def refusal(layer: Layer, batch: AttentionMetadata | None = None) -> str | None:
     """Why FlashInfer cannot serve such a layer at all, or cannot in this batch."""
     spec = layer.spec
     if layer.dtype not in (torch.float16, torch.bfloat16):
@@ -59,30 +69,30 @@ def refusal(layer: Layer, batch: Batch | None = None) -> str | None:
 
 
 def candidates(
-    decode: str, cascades: bool, layer: Layer, batch: Batch, resources: Resources
+    decode: str, cascade: bool, layer: Layer, batch: AttentionMetadata, resources: Resources
 ) -> list[Candidate]:
-    """The backend that the rule gives this step, then its fallbacks."""
+    """The backends for this step, best first. The fallbacks come last, unless `decode="each"`."""
     step = "prefill" if batch.is_prefill else "device"
     on_hopper = decode == "auto" and takes_fa3(layer, resources.device)
     ours: list[Candidate]
     fallbacks: list[Candidate] = []
     if layer.spec.latent:
-        ours = [(f"flashinfer-latent-{step}", mla.DevicePlanned)]
+        ours = [(f"flashinfer-latent-{step}", mla.MlaBackend)]
         if on_hopper:
-            ours.insert(0, (f"flashinfer-latent-{step}-fa3", mla.Fa3DevicePlanned))
-        if not batch.replayed_by and mla.can_plan_on_host(batch, layer, resources):
-            fallbacks.append(("flashinfer-latent-each", mla.HostPlanned))
+            ours.insert(0, (f"flashinfer-latent-{step}-fa3", mla.Fa3MlaBackend))
+        if not batch.replayed_by and mla.can_plan_on_host(batch, layer, resources.num_sms):
+            fallbacks.append(("flashinfer-latent-each", mla.HostMlaBackend))
     else:
-        is_unsplit = batch.is_decode and fa2.fills_gpu(batch, layer, resources)
-        ours = [(f"flashinfer-{'unsplit' if is_unsplit else step}", fa2.DevicePlanned)]
-        if cascades and cascade.serves(layer, batch, resources):
-            ours.insert(0, ("flashinfer-cascade", cascade.Cascade))
+        is_unsplit = batch.is_decode and fa2.fills_gpu(batch, layer, resources.num_sms)
+        ours = [(f"flashinfer-{'unsplit' if is_unsplit else step}", fa2.Fa2Backend)]
+        if cascade and can_cascade(layer, batch, resources):
+            ours.insert(0, ("flashinfer-cascade", CascadeBackend))
         if on_hopper and has_long_prompts(batch, layer):
-            ours.insert(0, ("flashinfer-prefill-fa3", fa2.Fa3))
+            ours.insert(0, ("flashinfer-prefill-fa3", fa2.Fa3Backend))
         if batch.replayed_by:
-            fallbacks.append(("flashinfer-unsplit", fa2.Unsplit))
+            fallbacks.append(("flashinfer-unsplit", fa2.UnsplitFa2Backend))
         else:
-            fallbacks.append(("flashinfer-each", fa2.HostPlanned))
+            fallbacks.append(("flashinfer-each", fa2.HostFa2Backend))
     return fallbacks + ours if decode == "each" else ours + fallbacks
 
 
@@ -95,8 +105,8 @@ def takes_fa3(layer: Layer, device: torch.device) -> bool:
     return is_built and has_fa3(device)
 
 
-def has_long_prompts(batch: Batch, layer: Layer) -> bool:
-    """Whether the host knows all about this batch, and it is like those that FA3 was tested on."""
+def has_long_prompts(batch: AttentionMetadata, layer: Layer) -> bool:
+    """Whether the host knows the batch's exact lengths, and it is like FA3's self-test."""
     if not (batch.is_prefill and batch.exact):
         return False
     queries = np.diff(cast(np.ndarray, batch.qo_indptr_cpu))
@@ -107,96 +117,133 @@ def has_long_prompts(batch: Batch, layer: Layer) -> bool:
     return has_full_tiles and fits and not has_padding
 
 
-class BackendChoice:
-    """Applies the rule. It keeps each backend for good, since a graph may hold its memory."""
+class BackendSelector:
+    """The backends of one device, for one stream at a time.
 
-    def __init__(self, device: torch.device, decode: str, kernels: str, cascades: bool) -> None:
-        self._device, self._decode, self._resources = device, decode, Resources(device, kernels)
-        self._candidates = partial(candidates, decode, cascades, resources=self._resources)
-        self._failures: dict[tuple[type[Backend], Layer], str | None] = {}
-        self._backends: dict[tuple[type[Backend], Layer, bool], Backend] = {}
+    A backend is never freed, because a CUDA graph may hold its memory.
+    """
+
+    def __init__(self, device: torch.device, decode: str, kernels: str, cascade: bool) -> None:
+        one_of("decode", decode, DECODE_BACKENDS)
+        self._device, self._decode = device, decode
+        self._cascade = true_or_false("cascade", cascade)
+        self._runs_flashinfer = runs_flashinfer(device)
+        self._resources = Resources(device, kernels, None if self._runs_flashinfer else 0)
+        self._failures: dict[tuple[BackendType, Layer], str | None] = {}
+        self._backends: dict[tuple[BackendType, Layer, bool], FlashInferBackend] = {}
+        self._names_run: set[str] = set()
         self._warnings_given: set[str] = set()
+
+    @property
+    def backends(self) -> list[str]:
+        """The names of the backends that have run."""
+        return sorted(self._names_run)
+
+    def may_plan_on_host(self, layer: Layer) -> bool:
+        """Whether such a layer's prefills may get a backend that needs the lengths on the host."""
+        if not self._runs_flashinfer or refusal(layer) or self._import_failure:
+            return True
+        return self._decode == "each" or self._may_prefill_on_fa3(layer)
+
+    def reserve(self, batch: AttentionMetadata, layer: Layer) -> None:
+        """Build, self-test and allocate what such a batch needs, which a capture cannot do."""
+        self.select(batch, layer)
+        start_cublas(self._device)
+
+    def select(self, batch: AttentionMetadata, layer: Layer) -> Backend:
+        """The backend is selected once for each batch and kind of layer."""
+        if layer not in batch.plans:
+            batch.plans[layer] = self._select(batch, layer)
+        return batch.plans[layer][1]
+
+    def select_for_run(self, batch: AttentionMetadata, layer: Layer, pools: Pools) -> Backend:
+        """This also checks the pools, records the backend's name and warns of torch attention."""
+        if self._runs_flashinfer and not (is_aligned(pools[0]) and is_aligned(pools[1])):
+            name, backend = _torch_backend(layer, _UNALIGNED)
+        elif layer in batch.plans:
+            name, backend = batch.plans[layer]
+        else:
+            name, backend = batch.plans[layer] = self._select(batch, layer)
+        if isinstance(backend, TorchBackend) and backend.reason:
+            self._warn_once("using torch attention, which is slower: ", backend.reason)
+        self._names_run.add(name)
+        return backend
+
+    def _select(self, batch: AttentionMetadata, layer: Layer) -> tuple[str, Backend]:
+        if not self._runs_flashinfer:
+            return _torch_backend(layer, None)
+        if reason := refusal(layer, batch) or self._import_failure:
+            return _torch_backend(layer, reason)
+        if not layer.spec.chunk:
+            return self._first_to_pass(batch, layer)
+        cut = cut_at_chunks(batch, layer, self._resources)
+        if reason := refusal(layer, cut):
+            return _torch_backend(layer, reason)
+        # The inner backend ignores the layer's chunk, which only keeps its plan apart from others.
+        name, backend = self._first_to_pass(cut, layer)
+        if isinstance(backend, FlashInferBackend):
+            backend = ChunkedBackend(layer, self._resources, cut, backend)
+        return name, backend
+
+    def _first_to_pass(self, batch: AttentionMetadata, layer: Layer) -> tuple[str, Backend]:
+        failed = []
+        for name, backend_type in self._candidates(batch, layer):
+            if reason := self._self_test(backend_type, layer):
+                failed.append(f"{name} ({reason})")
+                continue
+            if failed:
+                doing = "prefilling" if batch.is_prefill else "decoding"
+                self._warn_once(f"{doing} with {name}, not ", " or ".join(failed))
+            self._warm_up_others(batch, layer, backend_type)
+            return name, self._backend(backend_type, batch, layer)
+        who = "a graph cannot decode" if batch.replayed_by else "this step cannot run"
+        return _torch_backend(layer, f"{who} with {' or '.join(failed)}")
+
+    def _candidates(self, batch: AttentionMetadata, layer: Layer) -> list[Candidate]:
+        return candidates(self._decode, self._cascade, layer, batch, self._resources)
+
+    def _warm_up_others(
+        self, batch: AttentionMetadata, layer: Layer, selected: BackendType
+    ) -> None:
+        """Set up the backends that a later step could not set up, or should not wait for."""
+        if selected.plans_on_host and batch.is_decode:
+            # This step may be the warm-up for a caller's own graph.
+            captured = batch.unplanned(replayed_by="caller")
+            for _, backend_type in self._candidates(captured, layer):
+                if not self._self_test(backend_type, layer):
+                    self._backend(backend_type, captured, layer)
+                    break
+        if selected is CascadeBackend:  # Prefills will run on plain FA2.
+            self._self_test(fa2.Fa2Backend, layer)
+        # Graphs are captured before serving begins, and FA3 takes minutes to build.
+        is_warm_up = batch.replayed_by and not transfer.capturing(self._device)
+        if is_warm_up and self._may_prefill_on_fa3(layer):
+            self._self_test(fa2.Fa3Backend, layer)
+
+    def _may_prefill_on_fa3(self, layer: Layer) -> bool:
+        return self._decode == "auto" and not layer.spec.latent and takes_fa3(layer, self._device)
 
     @cached_property
     def _import_failure(self) -> str | None:
         try:
             load_flashinfer()
-        except Exception as error:  # a broken install can raise anything
+        except Exception as error:  # A broken install can raise anything.
             return f"FlashInfer could not be imported ({describe(error)})"
         return None
 
-    def may_plan_on_host(self, layer: Layer) -> bool:
-        """Whether the rule can give such a layer's prompts to a backend that needs the lengths."""
-        if refusal(layer) or self._import_failure or self._decode == "each":
-            return True
-        return self._may_prefill_on_fa3(layer)
-
-    def _may_prefill_on_fa3(self, layer: Layer) -> bool:
-        return self._decode == "auto" and not layer.spec.latent and takes_fa3(layer, self._device)
-
-    def select(self, batch: Batch, layer: Layer) -> Selection:
-        if layer not in batch.plans:
-            if reason := refusal(layer, batch) or self._import_failure:
-                batch.plans[layer] = Selection(reason=reason)
-            else:
-                select = self._select_for_chunks if layer.spec.chunk else self._select
-                batch.plans[layer] = select(batch, layer)
-        return batch.plans[layer]
-
-    def _select_for_chunks(self, batch: Batch, layer: Layer) -> Selection:
-        cut = cut_at_chunks(batch, layer, self._resources)
-        if reason := refusal(layer, cut):
-            return Selection(reason=reason)
-        # Backends ignore the layer's chunk, but it keeps their plans apart from other layers'.
-        inner = self._select(cut, layer)
-        if inner.backend is None:
-            return inner
-        return inner._replace(backend=Chunked(layer, self._resources, cut, inner.backend))
-
-    def _select(self, batch: Batch, layer: Layer) -> Selection:
-        passed_over = []
-        for name, backend_type in self._candidates(layer, batch):
-            if reason := self._failure(backend_type, layer):
-                passed_over.append(f"{name} ({reason})")
-                continue
-            if passed_over:
-                doing = "prefilling" if batch.is_prefill else "decoding"
-                self._warn_once(f"{doing} with {name}, not ", " or ".join(passed_over))
-            self._look_ahead(batch, layer, backend_type)
-            return Selection(name, self._backend(backend_type, batch, layer))
-        who = "a graph cannot decode" if batch.replayed_by else "this step cannot run"
-        return Selection(reason=f"{who} with {' or '.join(passed_over)}")
-
-    def _look_ahead(self, batch: Batch, layer: Layer, selected: type[Backend]) -> None:
-        """Set up now what a later step could not, or should not wait for."""
-        if selected.plans_on_host and batch.is_decode:
-            # This step may be the warm-up for a caller's own graph.
-            captured = batch.unplanned(replayed_by="caller")
-            for _, backend_type in self._candidates(layer, captured):
-                if not self._failure(backend_type, layer):
-                    self._backend(backend_type, captured, layer)
-                    break
-        if selected is cascade.Cascade:  # It leaves prompts to the plain schedule.
-            self._failure(fa2.DevicePlanned, layer)
-        # Graphs are made before serving begins, and FA3 takes minutes to build.
-        is_warm_up = batch.replayed_by and not transfer.capturing(self._device)
-        if is_warm_up and self._may_prefill_on_fa3(layer):
-            self._failure(fa2.Fa3, layer)
-
-    def _warn_once(self, message: str, reasons: str) -> None:
-        if reasons not in self._warnings_given:
-            warnings.warn(message + reasons, stacklevel=3)
-            self._warnings_given.add(reasons)
-
-    def _failure(self, backend_type: type[Backend], layer: Layer) -> str | None:
-        key = backend_type, _unchunked(layer)
-        if key not in self._failures:
+    def _self_test(self, backend_type: BackendType, layer: Layer) -> str | None:
+        """Why the backend failed its self-test, which runs once, or None if it passed."""
+        if layer.spec.chunk:  # A backend gets rows that are already cut.
+            layer = layer._replace(spec=dataclasses.replace(layer.spec, chunk=None))
+        if (backend_type, layer) not in self._failures:
             with self._setting_up():
-                self._failures[key] = failure(*key, self._resources)
-        return self._failures[key]
+                self._failures[backend_type, layer] = failure(backend_type, layer, self._resources)
+        return self._failures[backend_type, layer]
 
-    def _backend(self, backend_type: type[Backend], batch: Batch, layer: Layer) -> Backend:
-        key = backend_type, layer, batch.is_prefill  # a mixed step has a plan of each kind at once
+    def _backend(
+        self, backend_type: BackendType, batch: AttentionMetadata, layer: Layer
+    ) -> Backend:
+        key = backend_type, layer, batch.is_prefill  # A mixed step has both plans at once.
         if key not in self._backends:
             with self._setting_up():
                 self._backends[key] = backend_type(layer, self._resources)
@@ -210,9 +257,11 @@ class BackendChoice:
         with torch.inference_mode(False), torch.cuda.device(self._device):
             yield
 
+    def _warn_once(self, message: str, reason: str) -> None:
+        if reason not in self._warnings_given:
+            warnings.warn(message + reason, stacklevel=4)
+            self._warnings_given.add(reason)
 
-def _unchunked(layer: Layer) -> Layer:
-    """What a backend computes, since rows come to it already cut."""
-    if layer.spec.chunk is None:
-        return layer
-    return layer._replace(spec=dataclasses.replace(layer.spec, chunk=None))
+
+def _torch_backend(layer: Layer, reason: str | None) -> tuple[str, Backend]:
+    return "torch", TorchBackend(layer, reason)

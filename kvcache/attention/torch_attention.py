@@ -1,8 +1,10 @@
 """Paged attention in plain torch, for the CPU and for what FlashInfer refuses.
 
 Rows of similar length are gathered into one dense batch, aligned on their last key. The padding
-before a row repeats its first visible key, so a NaN in an unused or expired place is never read.
+before a row repeats its first visible key, so a NaN in an unused or expired KV slot is never read.
 Shapes come from the host's bounds and lengths from the device, so decode reads nothing back.
+In a graph, that means reading `max_seq_len` keys for every row. Outside one, a `qo_indptr` that
+only the device knows costs a sync.
 """
 
 import math
@@ -18,9 +20,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from slotwise.kernels.paging.append import FP8, as_bytes
 from slotwise.kernels.paging.padding import live_requests_torch
-from slotwise.kvcache.attention.batch import Batch
-from slotwise.kvcache.attention.pools import Pools
-from slotwise.kvcache.attention.spec import LayerSpec, Scales
+from slotwise.kvcache.attention.backend import Backend, add_sinks_to_lse
+from slotwise.kvcache.attention.batch import AttentionMetadata
+from slotwise.kvcache.attention.spec import Layer, LayerSpec, Pools, Scales, token_major
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 from slotwise.kvcache.transfer import capturing, upload
 
@@ -38,7 +40,7 @@ class _Group(NamedTuple):
 
     tokens: slice | torch.Tensor  # their queries in the step
     queries: int
-    places: torch.Tensor  # [rows, keys]
+    slot_mapping: torch.Tensor  # [rows, keys] page * page_size + offset
     is_key: torch.Tensor | None  # [rows, 1, 1, keys] False for padding; None if there is none
     is_empty: torch.Tensor | None  # [rows, 1, 1, 1]
     chunks: torch.Tensor | None  # [rows, 1, keys] each key's chunk, if the layer has chunks
@@ -54,8 +56,37 @@ class _Logits(NamedTuple):
 _Result = tuple[torch.Tensor, torch.Tensor | None]  # the output, and its log-sum-exp if wanted
 
 
+class TorchBackend(Backend):
+    def __init__(self, layer: Layer, reason: str | None) -> None:
+        self._layer = layer
+        self.reason = reason  # Why FlashInfer does not serve the layer; None on a CPU.
+
+    def run(
+        self,
+        batch: AttentionMetadata,
+        q: torch.Tensor,
+        pools: Pools,
+        scales: Scales,
+        out: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        layer = self._layer
+        start_cublas(q.device)
+        pools = token_major(pools, layer.layout)
+        result = torch_attention(batch, layer.spec, q, pools, scales, layer.causal, lse)
+        add_sinks_to_lse(lse, scales.sinks)
+        return result if out is None else out.copy_(result)
+
+
+def start_cublas(device: torch.device) -> None:
+    """A capture cannot start cuBLAS, and may need it even if the warm-up before it did not."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.current_blas_handle()
+
+
 def torch_attention(
-    batch: Batch,
+    batch: AttentionMetadata,
     spec: LayerSpec,
     q: torch.Tensor,
     pools: Pools,
@@ -75,11 +106,10 @@ def torch_attention(
     # A caller may refill the arrays and replay this layer alone, so then nothing can be kept.
     if key not in batch.plans or batch.replayed_by == "caller":
         batch.plans[key] = _groups(batch, spec, causal)
-    groups, attend = (
-        batch.plans[key],
-        partial(_attend, spec, pools, scales, causal, lse is not None),
-    )
-    if lse is None and len(groups) == 1 and len(groups[0].places) * groups[0].queries == len(q):
+    groups = batch.plans[key]
+    attend = partial(_attend, spec, pools, scales, causal, lse is not None)
+    is_one_group = len(groups) == 1 and len(groups[0].slot_mapping) * groups[0].queries == len(q)
+    if is_one_group and lse is None:
         return attend(groups[0], q)[0].contiguous()
     out = q.new_zeros(*q.shape[:2], spec.v_dim)
     if lse is not None:
@@ -111,7 +141,7 @@ def _replayed_on_cpu(
     sinks: torch.Tensor | None,
     return_lse: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Work in proportion to the longest row, not to `max_seq_len`: a CPU's lengths cost no wait.
+    """Reading lengths costs a CPU no sync, so it pads to the longest row, not to `max_seq_len`.
 
     It is an operator so that a trace of the step cannot freeze the lengths that it saw.
     """
@@ -122,13 +152,11 @@ def _replayed_on_cpu(
         starts = np.arange(rows + 1) * (len(q) // rows)
         qo_indptr = torch.arange(rows + 1) * (len(q) // rows)
     bounds = np.full(rows, int(metadata.lengths().max()))
-    batch = Batch(metadata, qo_indptr, starts, bounds, exact=False, num_tokens=len(q))
+    batch = AttentionMetadata(metadata, qo_indptr, starts, bounds, exact=False, num_tokens=len(q))
     v_dim = v_pages.shape[3]
     spec = LayerSpec(heads, head_dim, window, soft_cap, v_dim, sinks is not None, chunk, latent)
-    scales, lse = (
-        Scales(scale, k_scale, v_scale, sinks),
-        q.new_empty(q.shape[:2], dtype=torch.float),
-    )
+    scales = Scales(scale, k_scale, v_scale, sinks)
+    lse = q.new_empty(q.shape[:2], dtype=torch.float)
     pools, wanted = (k_pages, v_pages), lse if return_lse else None
     return torch_attention(batch, spec, q, pools, scales, causal, wanted), lse
 
@@ -142,9 +170,9 @@ def _attend(
     group: _Group,
     q: torch.Tensor,
 ) -> _Result:
-    k = _fetch(pools[0], group.places, q.dtype, scales.k)
+    k = _fetch(pools[0], group.slot_mapping, q.dtype, scales.k)
     # The fused kernels want V as wide as K, so a latent's output is cut to size afterwards.
-    v = k if spec.latent else _fetch(pools[1], group.places, q.dtype, scales.v)
+    v = k if spec.latent else _fetch(pools[1], group.slot_mapping, q.dtype, scales.v)
     (rows, kv_heads, _, head_dim), sinks = k.shape, scales.sinks
     if group.queries == 1:
         # The heads that share a KV head pose as its queries, so that K and V are read once.
@@ -164,16 +192,16 @@ def _attend(
     return out.reshape(*q.shape[:2], spec.v_dim), None if lse is None else lse.reshape(q.shape[:2])
 
 
-def _groups(batch: Batch, spec: LayerSpec, causal: bool) -> list[_Group]:
+def _groups(batch: AttentionMetadata, spec: LayerSpec, causal: bool) -> list[_Group]:
     if batch.qo_indptr_cpu is None and capturing(batch.qo_indptr.device):
         return _group_by_query(batch, spec, causal)
-    if not batch.is_decode:  # bounds would be far too loose for prompts, so this may wait
+    if not batch.is_decode:  # Bounds would be far too loose for prefills, so this may sync.
         starts, lengths = batch.on_host()
-        batch = Batch(batch.metadata, batch.qo_indptr, starts, lengths, is_prefill=True)
+        batch = AttentionMetadata(batch.metadata, batch.qo_indptr, starts, lengths, is_prefill=True)
     return _group_by_length(batch, cast(np.ndarray, batch.qo_indptr_cpu), spec)
 
 
-def _group_by_length(batch: Batch, starts: np.ndarray, spec: LayerSpec) -> list[_Group]:
+def _group_by_length(batch: AttentionMetadata, starts: np.ndarray, spec: LayerSpec) -> list[_Group]:
     counts = np.diff(starts).astype(np.int64)
     spans = np.full_like(counts, batch.max_kv_len) if batch.replayed_by else batch.lengths_cpu
     spans = np.where(spans > 0, np.maximum(spans, counts), 0)
@@ -195,7 +223,7 @@ def _group_by_length(batch: Batch, starts: np.ndarray, spec: LayerSpec) -> list[
 
 
 def _group(
-    batch: Batch,
+    batch: AttentionMetadata,
     rows: np.ndarray,
     starts: np.ndarray,
     queries: int,
@@ -203,22 +231,22 @@ def _group(
     chunk: int | None,
 ) -> _Group:
     device, span = batch.qo_indptr.device, int(spans.max())
-    selected = _selector(rows, device)
+    selected = _index(rows, device)
     lengths = batch.metadata.lengths()[selected, None]
     first = (lengths - queries).clamp(min=0) // chunk * chunk if chunk else 0
-    places, positions, is_key = _last_keys(batch.metadata, selected, first, lengths, span)
+    slot_mapping, positions, is_key = _last_keys(batch.metadata, selected, first, lengths, span)
     known = batch.exact and not batch.replayed_by
     return _Group(
-        _selector((starts[:, None] + np.arange(queries)).ravel(), device),
+        _index((starts[:, None] + np.arange(queries)).ravel(), device),
         queries,
-        places,
+        slot_mapping,
         is_key=None if known and spans.min() == span and not chunk else is_key[:, None, None],
         is_empty=None if known else (lengths == 0)[:, None, None],
         chunks=positions[:, None] // chunk if chunk else None,
     )
 
 
-def _group_by_query(batch: Batch, spec: LayerSpec, causal: bool) -> list[_Group]:
+def _group_by_query(batch: AttentionMetadata, spec: LayerSpec, causal: bool) -> list[_Group]:
     """In a graph no shape may follow the query counts, so each query is a row of its own."""
     _, starts = live_requests_torch(batch.qo_indptr, batch.num_tokens)
     token = torch.arange(batch.num_tokens, device=starts.device)
@@ -235,9 +263,9 @@ def _group_by_query(batch: Batch, spec: LayerSpec, causal: bool) -> list[_Group]
     for begin in range(0, batch.num_tokens, at_once):
         some = slice(begin, begin + at_once)
         own_ends = ends[some, None]
-        places, _, is_key = _last_keys(batch.metadata, row[some], first[some, None], own_ends, span)
+        slots, _, is_key = _last_keys(batch.metadata, row[some], first[some, None], own_ends, span)
         is_empty = (own_ends == 0)[:, None, None]
-        groups.append(_Group(some, 1, places, is_key[:, None, None], is_empty, None))
+        groups.append(_Group(some, 1, slots, is_key[:, None, None], is_empty, None))
     return groups
 
 
@@ -248,7 +276,7 @@ def _last_keys(
     ends: torch.Tensor,
     span: int,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The places and positions of the `span` keys before `ends`, and which lie from `first` on."""
+    """The slot mapping and positions of the `span` keys before `ends`; a mask from `first` on."""
     (indptr, indices, _), page_size = metadata.arrays, metadata.page_size
     positions, is_empty = ends + torch.arange(-span, 0, device=indptr.device), ends == 0
     is_key = positions >= first
@@ -258,24 +286,24 @@ def _last_keys(
     return pages * page_size + positions % page_size, positions, is_key
 
 
-def _selector(ascending: np.ndarray, device: torch.device) -> slice | torch.Tensor:
-    """A slice where one will do: it needs no upload, which a graph could not hold."""
+def _index(ascending: np.ndarray, device: torch.device) -> slice | torch.Tensor:
+    """It returns a slice if it can, since a graph could not hold the upload of a tensor."""
     first, last = int(ascending[0]), int(ascending[-1])
     is_run = last - first + 1 == len(ascending)
     return slice(first, last + 1) if is_run else upload(ascending, device)
 
 
 def _fetch(
-    pages: torch.Tensor, places: torch.Tensor, dtype: torch.dtype, scale: float
+    pages: torch.Tensor, slot_mapping: torch.Tensor, dtype: torch.dtype, scale: float
 ) -> torch.Tensor:
-    """The tokens at `places` as `[rows, heads, keys, dim]`."""
+    """The tokens at `slot_mapping` as `[rows, heads, keys, dim]`."""
     _, page_size, heads, head_dim = pages.shape
     stored = as_bytes(pages)
-    if pages.is_contiguous():  # whole tokens copy several times faster than indexed elements
-        found = torch.embedding(stored.view(-1, heads * head_dim), places)
-        found = found.view(*places.shape, heads, head_dim)
+    if pages.is_contiguous():  # Whole tokens copy several times faster than indexed elements.
+        found = torch.embedding(stored.view(-1, heads * head_dim), slot_mapping)
+        found = found.view(*slot_mapping.shape, heads, head_dim)
     else:
-        found = stored[places // page_size, places % page_size]
+        found = stored[slot_mapping // page_size, slot_mapping % page_size]
     if pages.dtype == FP8:
         found = found.view(FP8).to(dtype) * scale
     return found.transpose(1, 2)

@@ -10,20 +10,22 @@ from slotwise.kernels.launch import ceil_div, power_of_two
 from slotwise.kernels.paging.padding import zero_padding
 from slotwise.kernels.planning.schedule import PlanInfo, write_schedule
 from slotwise.kvcache.attention import fa2
-from slotwise.kvcache.attention.backend import host_csr, load_flashinfer, work_item_budget
+from slotwise.kvcache.attention.backend import host_csr, load_flashinfer
 from slotwise.kvcache.attention.plan_layout import (
     cta_tile_q,
+    decode_tiles,
     fa2_plan_info,
     for_launch,
     most_qo_tiles,
+    work_item_budget,
 )
 from slotwise.kvcache.attention.spec import Layer, LayerSpec
 from slotwise.kvcache.checks import whole_number
 from slotwise.kvcache.flashinfer.base import (
     HALF_DTYPES,
-    DevicePlanning,
+    DevicePlanMixin,
     Options,
-    RaggedDevicePlanning,
+    RaggedDevicePlanMixin,
     defaults_of,
 )
 
@@ -33,7 +35,7 @@ _Prefill: Any = flashinfer.BatchPrefillWithPagedKVCacheWrapper
 
 _KV_DTYPES = (*HALF_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)
 _CSR_BUFFERS = "_paged_kv_indptr_buf", "_paged_kv_indices_buf", "_paged_kv_last_page_len_buf"
-_PLANNED_BY_BOTH = {
+_SUPPORTED_BY_BOTH = {
     "num_qo_heads", "num_kv_heads", "page_size", "window_left", "logits_soft_cap", "sm_scale",
     "q_data_type", "kv_data_type", "o_data_type", "rope_scale", "rope_theta",
     "fixed_split_size", "disable_split_kv",
@@ -45,7 +47,7 @@ _OPTION_FIELDS = (
 )  # fmt: skip
 
 
-class _Fa2Planning(DevicePlanning):
+class _Fa2PlanMixin(DevicePlanMixin):
     _kv_layout: str
     _qo_indptr_buf: torch.Tensor
     reset_workspace_buffer: Any
@@ -74,23 +76,23 @@ class _Fa2Planning(DevicePlanning):
     def _kernel_fields(self, layer: Layer) -> Options:
         return {"_backend": "fa2", "_requested_backend": "fa2"}
 
-    def _made_up_arguments(self, options: Options, layer: Layer) -> Options:
+    def _dummy_arguments(self, options: Options, layer: Layer) -> Options:
         queries = options.get("q_len_per_req", 1)
         indptr, last_page_len = host_csr(np.array([queries]), layer.page_size)
         arrays = torch.tensor([0, 1]).to(indptr), indptr, indptr.new_zeros(queries), last_page_len
         return options | dict(zip(self._ARRAYS, arrays[-len(self._ARRAYS) :], strict=True))
 
-    def _note_plan(self, options: Options) -> None:
+    def _record_plan(self, options: Options) -> None:
         fields, info = vars(self), PlanInfo._make(map(int, self._plan_info))
         self._option_fields = {name: fields[name] for name in _OPTION_FIELDS if name in fields}
-        self._budget = work_item_budget(self._layer, self._multiprocessors)
+        self._budget = work_item_budget(self._layer, self._num_sms)
         self._may_split = not options["disable_split_kv"]
-        if not info.block_valid_mask_offset:  # 0.7.0 makes no room for it in an unsplit plan
+        if not info.block_valid_mask_offset:  # 0.7.0 makes no room for it in an unsplit plan.
             info = info._replace(block_valid_mask_offset=info.total_num_rows_offset + 16)
-        self._info = info  # outside graph mode, each plan lays out its own
+        self._info = info  # Outside graph mode, each plan lays out its own.
 
     def _has_room_for_graph(self) -> bool:
-        """Callers swap a wrapper's workspaces, as when several share one."""
+        """Whether a graph's layout still fits the workspaces, which callers may swap."""
         info = self._info
         partial_bytes = info.s_offset + info.s_offset // self._layer.spec.v_dim
         return not self._use_cuda_graph or (
@@ -100,12 +102,11 @@ class _Fa2Planning(DevicePlanning):
         )
 
     def _lay_out(self, num_tokens: int, tile: int, tiles: int, fewest_tiles: int) -> None:
-        """Outside graph mode. Like FlashInfer, it splits only if the tiles leave the GPU room."""
+        """Lay out a plan outside graph mode. Like FlashInfer, split KV only if the GPU has room."""
         splits = self._may_split and 0 < fewest_tiles <= self._budget
         sizes = self._layer, len(self._buffers()[-1]), num_tokens, tile, tiles
-        self._info, size, float_size = fa2_plan_info(*sizes, self._budget if splits else 0)
-        if float_size > self._float_workspace_buffer.nbytes:
-            self._info, size, _ = fa2_plan_info(*sizes, budget=0)
+        limits = self._budget if splits else 0, self._float_workspace_buffer.nbytes
+        self._info, size = fa2_plan_info(*sizes, *limits)
         if size > self._int_workspace_buffer.nbytes:
             larger = torch.empty(power_of_two(size), dtype=torch.uint8, device=self.device)
             self.reset_workspace_buffer(self._float_workspace_buffer, larger)
@@ -121,24 +122,24 @@ class _Fa2Planning(DevicePlanning):
         self._just_written = True
 
     def _safe_pdl(self, kwargs: Options) -> Options:
-        """A dependent launch reads its schedule before the kernel that writes it has ended."""
+        """With PDL, the first run would read its schedule while our kernel still writes it."""
         just_written, self._just_written = self._just_written, False
         return kwargs | {"enable_pdl": False} if just_written else kwargs
 
 
-class BatchDecodeWithPagedKVCacheWrapper(_Fa2Planning, _Decode):
+class BatchDecodeWithPagedKVCacheWrapper(_Fa2PlanMixin, _Decode):
     """FlashInfer's class of this name. Given device tensors, `plan` never waits for the device."""
 
     _DEFAULTS = defaults_of(_Decode._plan_impl)
     _POSITIONAL = *list(_DEFAULTS)[:7], *flashinfer.decode._BATCH_DECODE_PLAN_LEGACY_POS_ARGS
     _ARRAYS, _BUFFERS = _POSITIONAL[:3], _CSR_BUFFERS
-    _PLANNED = _PLANNED_BY_BOTH | {"head_dim", "data_type", "q_len_per_req", "is_causal"}
+    _SUPPORTED = _SUPPORTED_BY_BOTH | {"head_dim", "data_type", "q_len_per_req", "is_causal"}
     _IGNORED: ClassVar = {"non_blocking", "seq_lens", "block_tables"}
 
     @functools.wraps(_Decode.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._asked_for_tensor_cores = self.use_tensor_cores
+        self._user_tensor_cores = self.use_tensor_cores
         if self._use_cuda_graph and not hasattr(self, "_qo_indptr_buf"):
             self._qo_indptr_buf = self._count_to(self._fixed_batch_size + 1)
 
@@ -159,19 +160,19 @@ class BatchDecodeWithPagedKVCacheWrapper(_Fa2Planning, _Decode):
             or options["disable_split_kv"]
             or options["fixed_split_size"] is not None
         )
-        if needs_tensor_cores and not self._asked_for_tensor_cores:
-            return None  # FlashInfer refuses it
+        if needs_tensor_cores and not self._user_tensor_cores:
+            return None  # FlashInfer refuses it.
         return self._fa2_layer(options, options["head_dim"], None, causal=True)
 
     def _kernel_fields(self, layer: Layer) -> Options:
         # The CUDA-core kernel has a schedule of another kind.
         return super()._kernel_fields(layer) | {"_use_tensor_cores": True}
 
-    def _note_plan(self, options: Options) -> None:
-        super()._note_plan(options)
+    def _record_plan(self, options: Options) -> None:
+        super()._record_plan(options)
         self._queries, self._qo_indptr = options["q_len_per_req"], self._count_to(0)
 
-    def _fits(self) -> bool:
+    def _can_replace_plan(self) -> bool:
         return self._has_room_for_graph()
 
     def _plan_on_device(self) -> None:
@@ -181,9 +182,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_Fa2Planning, _Decode):
             if len(self._qo_indptr) <= rows:
                 self._qo_indptr = self._count_to(power_of_two(rows + 1)) * self._queries
             self._qo_indptr_buf = self._qo_indptr[: rows + 1]
-            packed = self._queries * self._layer.group_size
-            tile = cta_tile_q(self._layer, packed)
-            tiles = rows * ceil_div(packed, tile)
+            tile, tiles = decode_tiles(self._layer, rows, self._queries)
             self._lay_out(rows * self._queries, tile, tiles, tiles)
         self._write_schedule(rows * self._queries)
 
@@ -191,16 +190,16 @@ class BatchDecodeWithPagedKVCacheWrapper(_Fa2Planning, _Decode):
         return torch.arange(end, dtype=torch.int32, device=self.device)
 
 
-class BatchPrefillWithPagedKVCacheWrapper(_Fa2Planning, RaggedDevicePlanning, _Prefill):
+class BatchPrefillWithPagedKVCacheWrapper(_Fa2PlanMixin, RaggedDevicePlanMixin, _Prefill):
     """FlashInfer's class of this name. Given device tensors, `plan` never waits for the device.
 
-    Q may then have more rows than `qo_indptr` counts, and their outputs are zeros.
+    Q may then have more rows than `qo_indptr` counts. They get zeros, and a log-sum-exp of -inf.
     """
 
     _DEFAULTS = defaults_of(_Prefill.plan)
     _POSITIONAL = tuple(_DEFAULTS)
     _ARRAYS, _BUFFERS = _POSITIONAL[:4], ("_qo_indptr_buf", *_CSR_BUFFERS)
-    _PLANNED = _PLANNED_BY_BOTH | {"head_dim_qk", "head_dim_vo", "causal", "uniform_q_len"}
+    _SUPPORTED = _SUPPORTED_BY_BOTH | {"head_dim_qk", "head_dim_vo", "causal", "uniform_q_len"}
     _IGNORED: ClassVar = {
         "non_blocking", "seq_lens", "block_tables", "max_token_per_sequence", "max_sequence_kv",
     }  # fmt: skip
@@ -224,7 +223,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Fa2Planning, RaggedDevicePlanning, _P
         is_joint = isinstance(paged_kv_cache, torch.Tensor)
         self._before_run(q, paged_kv_cache if is_joint else paged_kv_cache[0])
         if on_device:
-            self._qo_indptr_last = len(q)  # FlashInfer compares the two
+            self._qo_indptr_last = len(q)  # FlashInfer compares the two.
         result = super().run(q, paged_kv_cache, *args, **self._safe_pdl(kwargs))
 
         out, lse = result if isinstance(result, tuple) else (result, kwargs.get("lse"))
@@ -239,16 +238,16 @@ class BatchPrefillWithPagedKVCacheWrapper(_Fa2Planning, RaggedDevicePlanning, _P
 
     def _layer_of(self, options: Options) -> Layer | None:
         if self._use_cuda_graph and self._custom_mask_buf is not None:
-            return None  # FlashInfer then applies it, whether or not a plan brings a mask
+            return None  # FlashInfer then applies it, even if the plan has no mask.
         sizes = options["head_dim_qk"], options["head_dim_vo"]
         return self._fa2_layer(options, *sizes, options["causal"])
 
-    def _note_plan(self, options: Options) -> None:
-        super()._note_plan(options)
+    def _record_plan(self, options: Options) -> None:
+        super()._record_plan(options)
         self._capacity = self._info.total_num_rows
 
-    def _fits(self) -> bool:
-        return super()._fits() and self._has_room_for_graph()
+    def _can_replace_plan(self) -> bool:
+        return super()._can_replace_plan() and self._has_room_for_graph()
 
     def _plan_on_device(self) -> None:
         self.__dict__.update(self._option_fields)

@@ -21,7 +21,7 @@ from slotwise.kvcache.flashinfer.base import (
     HALF_DTYPES,
     Arrays,
     Options,
-    RaggedDevicePlanning,
+    RaggedDevicePlanMixin,
     defaults_of,
 )
 
@@ -37,10 +37,10 @@ def _runs_on_fa3(layer: Layer, device: torch.device) -> bool:
     if not mla.takes_fa3(layer, device):
         return False
     with torch.cuda.device(device):
-        return not failure(mla.Fa3DevicePlanned, layer, Resources(device, "triton"))
+        return not failure(mla.Fa3MlaBackend, layer, Resources(device, "triton"))
 
 
-class BatchMLAPagedAttentionWrapper(RaggedDevicePlanning, _Mla):
+class BatchMLAPagedAttentionWrapper(RaggedDevicePlanMixin, _Mla):
     """FlashInfer's class of this name. Given device tensors, `plan` never waits for the device.
 
     Q may then have more rows than `qo_indptr` counts, and their outputs are zeros.
@@ -50,7 +50,7 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanning, _Mla):
     _POSITIONAL = tuple(_DEFAULTS)[: list(_DEFAULTS).index("metadata")]
     _ARRAYS = _POSITIONAL[:4]
     _BUFFERS = tuple(f"_{name}_buf" for name in _ARRAYS)
-    _PLANNED: ClassVar = {
+    _SUPPORTED: ClassVar = {
         "metadata", "num_heads", "head_dim_ckv", "head_dim_kpe", "page_size", "causal", "sm_scale",
         "q_data_type", "kv_data_type", "output_dtype", "query_layout", "kv_cache_layout",
         "lse_mode", "scale_mode", "enable_pdl",
@@ -69,12 +69,12 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanning, _Mla):
         given = dict(zip(("q_nope", "q_pe", "ckv_cache"), args, strict=False)) | kwargs
         q = _first_tensor(given.get("query"), given.get("q_nope"))
         pool = _first_tensor(given.get("kv_cache"), given.get("ckv_cache"))
-        if q is not None and pool is not None:  # or FlashInfer raises
+        if q is not None and pool is not None:  # Otherwise FlashInfer raises.
             self._before_run(q, pool)
         return super().run(*args, **kwargs)
 
     def _pop_arrays(self, options: Options) -> Arrays:
-        """They come one by one or as `metadata`, and which it is decides some defaults."""
+        """The arrays come one by one or as `metadata`, and the form decides some defaults."""
         arrays, metadata = super()._pop_arrays(options), options["metadata"]
         dense = [options.pop(name) for name in _DENSE]
         options["metadata"] = metadata is not None
@@ -85,8 +85,8 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanning, _Mla):
             return [None]
         return arrays if all(each is None for each in dense) else [None]
 
-    def _takes(self, arrays: Arrays) -> bool:
-        return super()._takes(arrays) and all(array.is_contiguous() for array in arrays)
+    def _accepts_arrays(self, arrays: Arrays) -> bool:
+        return super()._accepts_arrays(arrays) and all(array.is_contiguous() for array in arrays)
 
     def _layer_of(self, options: Options) -> Layer | None:
         latent, rotary = options["head_dim_ckv"], options["head_dim_kpe"]
@@ -109,41 +109,43 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanning, _Mla):
         return layer if is_ours else None
 
     def _kernel_fields(self, layer: Layer) -> Options:
-        is_fa3 = self._asked_for == "auto" and _runs_on_fa3(layer, self.device)
+        is_fa3 = self._user_backend == "auto" and _runs_on_fa3(layer, self.device)
         named = vars(_Mla(self._float_workspace_buffer, backend="fa3" if is_fa3 else "fa2"))
         return {name: named[name] for name in ("_backend", "_backend_type") if name in named}
 
-    def _made_up_arguments(self, options: Options, layer: Layer) -> Options:
+    def _dummy_arguments(self, options: Options, layer: Layer) -> Options:
         values = [0, 1], [0, 1], [0], [1]
         arrays = [torch.tensor(each, dtype=torch.int32, device="cpu") for each in values]
         if options["metadata"]:
             return options | {"metadata": _Metadata.csr(*arrays)}
         return options | {"metadata": None} | dict(zip(self._ARRAYS, arrays, strict=True))
 
-    def _note_plan(self, options: Options) -> None:
-        if self._use_cuda_graph and not self._capacity:  # a graph has fixed its clusters
+    def _record_plan(self, options: Options) -> None:
+        if self._use_cuda_graph and not self._capacity:  # A graph has fixed its clusters.
             self._capacity = int(self._qo_indptr_buf[-1])
 
-    def _fits(self) -> bool:
-        if self._captured_unbounded:  # with FlashInfer's clusters, which may not hold a whole query
+    def _can_replace_plan(self) -> bool:
+        if self._captured_unbounded:  # FlashInfer's clusters may not hold a whole query.
             heads, rows = self._layer.num_qo_heads, len(self._kv_len_arr_buf)
             if self._capacity * heads // rows <= BLOCK_HEADS < heads:
                 return False
-        return super()._fits()
+        return super()._can_replace_plan()
 
-    def _keep(self, arrays: Arrays) -> None:
-        if not self._use_cuda_graph:  # FlashInfer lets callers reuse these three after `plan`
+    def _store_arrays(self, arrays: Arrays) -> None:
+        if not self._use_cuda_graph:  # FlashInfer lets callers reuse these three after `plan`.
             qo_indptr, kv_indptr, indices, lengths = arrays
             copies = torch.cat([qo_indptr, kv_indptr, lengths]).split(len(qo_indptr))
             arrays = *copies[:2], indices, copies[2]
-        super()._keep(arrays)
+        super()._store_arrays(arrays)
 
     def _write(self, num_tokens: int) -> None:
         layer, backend, rows = self._layer, self._planned_backend, len(self._kv_len_arr_buf)
-        usual_tokens = self._capacity if self._use_cuda_graph else num_tokens
-        clusters = mla_cluster_size(layer.num_qo_heads, rows, usual_tokens), self._multiprocessors
-        info, size = mla_plan_info(layer, rows, usual_tokens, *clusters, MLA_WORK_ITEMS)
-        if num_tokens != usual_tokens:  # a graph of the capacity must still find its own list
+        planned_tokens = self._capacity if self._use_cuda_graph else num_tokens
+        clusters = mla_cluster_size(layer.num_qo_heads, rows, planned_tokens), self._num_sms
+        info, size = mla_plan_info(layer, rows, planned_tokens, *clusters, MLA_WORK_ITEMS)
+        if (
+            num_tokens != planned_tokens
+        ):  # A graph captured at the capacity still needs its own list.
             info, size = mla_plan_info(layer, rows, num_tokens, *clusters, start=size)
         workspace = backend._int_workspace_buffer.view(torch.uint8)
         if size > len(workspace):

@@ -227,6 +227,6 @@ def test_a_fault_falls_back_to_plain_decoding(device, monkeypatch, fault):
 def test_it_uses_at_most_half_the_self_tests_tolerance(device, kv_dtype):
     layer = Layer(LayerSpec(2, 64), 6, 16, torch.bfloat16, kv_dtype, "NHD")
     resources = backend.Resources(torch.empty(0, device=device).device, "triton")
-    _, errors = zip(*self_test.errors(cascade.Cascade, layer, resources), strict=True)
+    _, errors = zip(*self_test.errors(cascade.CascadeBackend, layer, resources), strict=True)
     print(f"Cascade, {kv_dtype}: {max(errors):.4f}")
     assert all(error <= self_test.TOLERANCE / 2 for error in errors)

@@ -9,7 +9,7 @@ import torch
 from slotwise.kernels.planning.schedule import write_schedule
 from slotwise.kvcache import DecodeGraph, FlashInferKvMetadata, LayerSpec, paged_attention
 from slotwise.kvcache.attention import fa2, selector, self_test
-from slotwise.kvcache.attention.backend import Backend, Resources, load_flashinfer
+from slotwise.kvcache.attention.backend import FlashInferBackend, Resources, load_flashinfer
 from slotwise.kvcache.attention.spec import Layer
 from tests.kvcache.flashinfer_harness import FP8, Layers, flashinfer_cache, load
 from tests.kvcache.reference import assert_attends
@@ -140,14 +140,16 @@ def test_a_failed_build_keeps_the_compilers_message(device, monkeypatch):
 
 
 def test_flashinfers_own_plan_is_checked_too(device, monkeypatch):
-    run = Backend.run
+    run = FlashInferBackend.run
     monkeypatch.setattr(
-        Backend, "run", lambda self, batch, q, *rest: run(self, batch, q * 1.1, *rest)
+        FlashInferBackend, "run", lambda self, batch, q, *rest: run(self, batch, q * 1.1, *rest)
     )
     decode_twice(flashinfer_cache(device), r"flashinfer-each \(it differs from torch", ["torch"])
 
 
-@pytest.mark.parametrize("backend_type", [fa2.DevicePlanned, fa2.Unsplit, fa2.HostPlanned])
+@pytest.mark.parametrize(
+    "backend_type", [fa2.Fa2Backend, fa2.UnsplitFa2Backend, fa2.HostFa2Backend]
+)
 @pytest.mark.parametrize(
     ("dtype", "kv_dtype", "window", "soft_cap"),
     [
@@ -189,7 +191,7 @@ def test_running_out_of_memory_condemns_no_backend(device, monkeypatch):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(fa2.DevicePlanned, "_prepare", prepare)
+        patch.setattr(fa2.Fa2Backend, "_prepare", prepare)
         with pytest.raises(torch.OutOfMemoryError):
             layers(step)
     layers.check(layers(step), [1])
@@ -211,7 +213,7 @@ def test_fa2_loses_keys_beyond_its_schedule(device, monkeypatch):
     layers = Layers(cache)
     load(cache, {1: 10})
     layers(cache.decode_step())
-    monkeypatch.setattr(fa2.DevicePlanned, "_prepare", write_nothing)
+    monkeypatch.setattr(fa2.Fa2Backend, "_prepare", write_nothing)
     load(cache, {1: 116})
     layers.check(layers(cache.decode_step()), [1])
     with pytest.raises(AssertionError, match="exceed"):

@@ -8,7 +8,7 @@ import torch
 
 from slotwise.kvcache import LayerSpec
 from slotwise.kvcache.attention import fa2, mla, plan_layout, selector
-from slotwise.kvcache.attention.batch import Batch
+from slotwise.kvcache.attention.batch import AttentionMetadata
 from slotwise.kvcache.attention.spec import Layer
 from tests.kvcache.flashinfer_harness import FP8
 from tests.kvcache.own_engine import LATENT, Engine, decode_in_a_graph, run_mixed_batch
@@ -33,9 +33,9 @@ def hopper(flashinfer, device, monkeypatch):
 @pytest.fixture
 def fa2_for_fa3(hopper, monkeypatch):
     """The emulator cannot run FA3's prefill, and the rule does not mind what it selects."""
-    monkeypatch.setattr(fa2.Fa3, "kernel", "fa2")
-    monkeypatch.setattr(fa2.Fa3, "splits", True)
-    monkeypatch.setattr(mla.Fa3DevicePlanned, "kernel", "fa2")
+    monkeypatch.setattr(fa2.Fa3Backend, "kernel", "fa2")
+    monkeypatch.setattr(fa2.Fa3Backend, "split_kv", True)
+    monkeypatch.setattr(mla.Fa3MlaBackend, "kernel", "fa2")
 
 
 def prefill(device, lengths=(130,), counts=(130,), **options):
@@ -103,19 +103,19 @@ class TestTheRule:
     )
     def test_fa3_never_serves_after_a_failed_self_test(self, device, monkeypatch, fault, reason):
         def run(backend, batch, q, pools, scales, out, lse):
-            fa2.HostPlanned._run(backend, batch, q, pools, scales, out, lse)
+            fa2.HostFa2Backend._run(backend, batch, q, pools, scales, out, lse)
             fault(self, out, pools)
 
-        monkeypatch.setattr(fa2.Fa3, "_run", run)
+        monkeypatch.setattr(fa2.Fa3Backend, "_run", run)
         with pytest.warns(UserWarning, match=f"with {FA2}, not {FA3} .*{reason}"):
             assert prefill(device) == [FA2]
 
     def test_fa3_is_tried_on_rows_longer_than_the_window(self, device, monkeypatch):
         def ignore_windows(backend, layer, resources):
             unbounded = layer._replace(spec=replace(layer.spec, window=None))
-            fa2.HostPlanned.__init__(backend, unbounded, resources)
+            fa2.HostFa2Backend.__init__(backend, unbounded, resources)
 
-        monkeypatch.setattr(fa2.Fa3, "__init__", ignore_windows)
+        monkeypatch.setattr(fa2.Fa3Backend, "__init__", ignore_windows)
         with pytest.warns(UserWarning, match=r"rows of \(1500, 257\)"):
             assert prefill(device, window=1200) == [FA2]
 
@@ -124,7 +124,9 @@ class TestTheRule:
 def test_fa3_gets_no_batch_that_is_too_large_for_its_plan(heads, most_rows):
     def suits(rows):
         layer = Layer(LayerSpec(8, 128), heads, 16, torch.bfloat16, torch.bfloat16, "NHD")
-        batch = Batch(None, None, 128 * np.arange(rows + 1), np.full(rows, 128), is_prefill=True)
+        batch = AttentionMetadata(
+            None, None, 128 * np.arange(rows + 1), np.full(rows, 128), is_prefill=True
+        )
         return selector.has_long_prompts(batch, layer)
 
     assert (suits(most_rows), suits(most_rows + 1)) == (True, False)

@@ -46,7 +46,7 @@ def test_an_unknown_release_is_planned_through_public_calls(device, monkeypatch)
     assert engine.attention.backends == ["flashinfer-latent-each"]
 
 
-@pytest.mark.parametrize("backend_type", [mla.DevicePlanned, mla.HostPlanned])
+@pytest.mark.parametrize("backend_type", [mla.MlaBackend, mla.HostMlaBackend])
 def test_a_sound_backend_uses_at_most_half_its_tolerance(device, backend_type):
     spec = LayerSpec(1, 576, v_head_dim=512, latent=True)
     layer = Layer(spec, 4, 16, torch.bfloat16, torch.bfloat16, "NHD")

@@ -9,7 +9,7 @@ import torch
 
 from slotwise.kvcache.attention import selector
 from slotwise.kvcache.attention.backend import load_flashinfer
-from slotwise.kvcache.attention.batch import Batch
+from slotwise.kvcache.attention.batch import AttentionMetadata
 from slotwise.kvcache.attention.spec import Layer, LayerSpec
 from tests.kvcache.flashinfer_harness import Layers, flashinfer_cache, load
 from tests.kvcache.own_engine import Engine
@@ -72,7 +72,7 @@ def test_new_numbers_of_decoding_rows_build_and_keep_nothing(device, counting, m
 
     mixed_step(1)
     before = bytes_kept()
-    monkeypatch.setattr(selector.BackendChoice, "_setting_up", None)
+    monkeypatch.setattr(selector.BackendSelector, "_setting_up", None)
     with counting() as counts:
         for decoding in *range(2, 30), 1:
             mixed_step(decoding)
@@ -106,7 +106,7 @@ def test_a_plan_outlives_its_upload(device, counting):
 )
 def test_a_batch_past_32_bits_is_kept_from_flashinfer(rows, queries, keys, reason):
     layer = Layer(LayerSpec(8, 128), 32, 16, torch.bfloat16, torch.bfloat16, "NHD")
-    batch = Batch(None, None, np.arange(rows + 1) * queries, np.full(rows, keys))
+    batch = AttentionMetadata(None, None, np.arange(rows + 1) * queries, np.full(rows, keys))
     assert reason in selector.refusal(layer, batch)
 
 
