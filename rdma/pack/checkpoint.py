@@ -1,5 +1,10 @@
-"""A folder of safetensors: its shards, where each tensor lies, and which model it is."""
+"""A model's or an adapter's folder, read without torch or transformers.
 
+`Checkpoint` says where each tensor lies and which model it is, `ModelConfig` reads `config.json`,
+and `model_folder` downloads a folder from the hub.
+"""
+
+import glob
 import hashlib
 import json
 import os
@@ -11,15 +16,22 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from slotwise.rdma.store.checksums import BLOCK_BYTES, Checksums, by_tensor, file_checksums
-from slotwise.rdma.store.memo import remembered, stamp_of
+from slotwise.rdma.store.checksums import (
+    BLOCK_BYTES,
+    Checksums,
+    by_tensor,
+    disk_cached,
+    file_checksums,
+    stamp_of,
+)
 from slotwise.rdma.store.weight_manifest import Count, Shape, TensorInfo
 
 T = TypeVar("T")
 
 MAX_HEADER_BYTES = 64 << 20
 MODELOPT_CONFIG = "hf_quant_config.json"
-# The first that a folder has decides. The first two are in transformers' order: saving a model
+_CONFIGS = ("config.json", "adapter_config.json", MODELOPT_CONFIG)
+# The first of these that a folder has is used. The order is transformers', because saving a model
 # whole leaves the index of an earlier save behind.
 _ENTRY_FILES = (
     "model.safetensors",
@@ -27,13 +39,15 @@ _ENTRY_FILES = (
     "consolidated.safetensors.index.json",
     "adapter_model.safetensors",
 )
-UNINDEXED_SHARDS = ("model.safetensors-*.safetensors", "consolidated-*.safetensors")
+_UNINDEXED_SHARDS = ("model.safetensors-*.safetensors", "consolidated-*.safetensors")
 _EXTRA = "extra_weights.safetensors"
 MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
 _LFS_POINTER = b"version https://git-lfs"
 _SAMPLE_BYTES = 4096
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([^/]+)$")
-# Part of the store format: the fingerprint covers every tensor that this does not match.
+LAYER = r"(?:^|\.)(?:layers|blocks)\.(?P<layer>\d+)\."
+_DRAFT_HEAD = re.compile(r"(?:^|\.)mtp(?:_\w+)?\.")
+# This is part of the store format: the fingerprint covers every tensor that it does not match.
 EXPERT_TENSOR = re.compile(r"\.experts\.|\.block_sparse_moe\.(?:input|output)_linear\.")
 
 
@@ -48,9 +62,7 @@ class _Index(msgspec.Struct):
 
 
 class _Config(msgspec.Struct):
-    transformers_weights: str | None = (
-        None  # the file that transformers loads, whatever else is there
-    )
+    transformers_weights: str | None = None  # transformers loads this file, whatever else is there.
 
 
 class Checkpoint:
@@ -86,20 +98,21 @@ class Checkpoint:
             with shard.open("rb") as file:
                 for tensor in tensors:
                     if not EXPERT_TENSOR.search(tensor.name):
-                        digests[tensor.name] = _sample_digest(file.fileno(), tensor)
+                        digests[tensor.name] = _tensor_digest(file.fileno(), tensor)
         return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()
 
     def checksums(self) -> Checksums:
-        """Of every block of every tensor. The files are read whole, once until they change."""
+        """The checksums of every tensor's blocks. They are cached until the files change."""
         size = sum(tensor.len for tensor in self.tensors.values())
-        checksums = remembered(str(self.folder.resolve()), self.stamp, size, self._read_checksums)
+        checksums = disk_cached(str(self.folder.resolve()), self.stamp, size, self._read_checksums)
         return by_tensor(self.tensors.values(), checksums)
 
     def check_unchanged(self) -> None:
         if folder_stamp(self.folder) != self.stamp:
             raise ValueError(f"{self.folder} was written to while it was being read")
 
-    def read(self, tensor: TensorInfo) -> bytes:
+    def read_rows(self, name: str, rows: slice | None = None) -> bytes:
+        tensor = self.tensors[name].rows(rows) if rows else self.tensors[name]
         with self.shards[tensor.shard_index].open("rb") as file:
             file.seek(tensor.offset_in_shard)
             data = file.read(tensor.len)
@@ -107,12 +120,8 @@ class Checkpoint:
             raise ValueError(f"{file.name} was cut short while it was being read")
         return data
 
-    def read_rows(self, name: str, rows: slice | None) -> bytes:
-        tensor = self.tensors[name]
-        return self.read(tensor.rows(rows) if rows else tensor)
-
     def adapter_config(self) -> dict[str, Any] | None:
-        return read_optional_json(self.folder / "adapter_config.json", dict[str, Any])
+        return _read_optional_json(self.folder / "adapter_config.json", dict[str, Any])
 
     def _was_saved_over(self) -> bool:
         """A snapshot is made of links, and saving puts a plain file in a shard's place."""
@@ -140,25 +149,81 @@ class Checkpoint:
         return groups
 
 
+class ModelConfig:
+    """A folder's `config.json`, if it has one. Keys of its `text_config` take precedence."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        whole = _read_optional_json(folder / "config.json", dict[str, Any]) or {}
+        text = whole.get("text_config")
+        text = text if isinstance(text, dict) else {}
+        self._keys = whole | {key: value for key, value in text.items() if value is not None}
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        if not (stated := self._keys.get("quantization_config")):
+            return _read_optional_json(self._folder / MODELOPT_CONFIG, dict[str, Any])
+        if not isinstance(stated, dict):
+            raise ValueError(f"{self._folder / 'config.json'}: quantization_config is no object")
+        return stated
+
+    def loads(self, expert_tensor: str) -> bool:
+        """The model skips an MTP head, which is saved as one more layer or under `mtp`."""
+        if self._keys and _DRAFT_HEAD.search(expert_tensor):
+            return False
+        layer, depth = layer_number(expert_tensor), self._keys.get("num_hidden_layers")
+        return layer is None or not isinstance(depth, int) or layer < depth
+
+
+def layer_number(name: str) -> int | None:
+    """The layer of a tensor or a module. The layers of an MTP head do not count."""
+    match = re.search(LAYER, name)
+    return int(match["layer"]) if match and not _DRAFT_HEAD.search(name) else None
+
+
+def model_folder(name: str, revision: str | None = None) -> Path:
+    """Returns a path as it is. For a hub name, downloads the snapshot and returns its folder."""
+    path = Path(name).expanduser()
+    if path.exists() or name.startswith(("/", ".", "~")):
+        if revision:
+            raise ValueError(f"--revision is for a hub name, and {name} is a path")
+        return path
+    try:
+        return download(name, revision)
+    except (OSError, ValueError) as fault:
+        reason = str(fault).strip().partition("\n")[0]
+        raise ValueError(f"{name!r} is no folder, and the hub did not give it: {reason}") from None
+
+
+def download(name: str, revision: str | None) -> Path:
+    """Fetches only what a `Checkpoint` reads, though a repository may hold several layouts."""
+    folder = _fetch(name, revision)
+    commit = folder.name  # A branch could move between two calls.
+    for entry in [named] if (named := _named_by_config(folder)) else _ENTRY_FILES:
+        _fetch(name, commit, glob.escape(entry))
+        if (folder / entry).is_file():
+            if entry.endswith(".json"):
+                shards = set(_read_json(folder / entry, _Index).weight_map.values())
+                _fetch(name, commit, *map(glob.escape, shards))
+            return folder
+    return _fetch(name, commit, *_UNINDEXED_SHARDS)
+
+
+def _fetch(name: str, revision: str | None, *patterns: str) -> Path:
+    from huggingface_hub import snapshot_download  # A server of folders does without it.
+
+    return Path(snapshot_download(name, revision=revision, allow_patterns=[*_CONFIGS, *patterns]))
+
+
 def folder_stamp(folder: Path) -> str:
-    """It changes whenever the model or the adapter is saved again."""
+    """A digest that changes whenever the model or the adapter is saved again."""
     files = {path for name in MODEL_FILES for path in folder.glob(name) if path.is_file()}
     with suppress(OSError, ValueError):  # Opening the checkpoint reports a damaged index.
         files.update(_main_shards(folder, partial=True)[0])  # They may lie in subfolders.
     return stamp_of(files)
 
 
-def entry_names(folder: Path) -> list[str]:
-    """The files that may hold or index the weights. The first that exists decides."""
-    return [named] if (named := _named_by_config(folder)) else list(_ENTRY_FILES)
-
-
-def read_weight_map(index: Path) -> dict[str, str]:
-    """Each tensor's file, relative to the model's folder."""
-    return read_json(index, _Index).weight_map
-
-
-def _sample_digest(descriptor: int, tensor: TensorInfo) -> bytes:
+def _tensor_digest(descriptor: int, tensor: TensorInfo) -> bytes:
     digest = hashlib.sha256(tensor.label())
     size = min(tensor.len, _SAMPLE_BYTES)
     for start in (0, (tensor.len - size) // 2, tensor.len - size):
@@ -167,7 +232,7 @@ def _sample_digest(descriptor: int, tensor: TensorInfo) -> bytes:
 
 
 def _find_shards(folder: Path, partial: bool) -> tuple[list[Path], dict[str, str] | None]:
-    """The shards in upstream's order, and each tensor's file if an index says."""
+    """The shards in Metrale's order, and each tensor's file if an index says."""
     shards, homes = _main_shards(folder, partial)
     if not (shards or partial):
         raise ValueError(
@@ -182,10 +247,10 @@ def _main_shards(folder: Path, partial: bool) -> tuple[list[Path], dict[str, str
     for entry in _entry_files(folder, partial):
         if entry.suffix != ".json":
             return [entry], None
-        homes = read_weight_map(entry)
+        homes = _read_json(entry, _Index).weight_map
         if names := sorted(set(homes.values()) - {_EXTRA}):
             return _named_files(folder, entry, names, partial), homes
-    return sorted(path for pattern in UNINDEXED_SHARDS for path in folder.glob(pattern)), None
+    return sorted(path for pattern in _UNINDEXED_SHARDS for path in folder.glob(pattern)), None
 
 
 def _entry_files(folder: Path, partial: bool) -> list[Path]:
@@ -195,7 +260,7 @@ def _entry_files(folder: Path, partial: bool) -> list[Path]:
 
 
 def _named_by_config(folder: Path) -> str | None:
-    config = read_optional_json(folder / "config.json", _Config)
+    config = _read_optional_json(folder / "config.json", _Config)
     return config.transformers_weights if config else None
 
 
@@ -252,7 +317,7 @@ def _read_header(shard: Path, index: int) -> list[TensorInfo]:
     return tensors
 
 
-def read_json(path: Path, kind: type[T]) -> T:
+def _read_json(path: Path, kind: type[T]) -> T:
     """Python writes a bare Infinity or NaN, which strict parsers refuse and its own takes."""
     try:
         return msgspec.convert(json.loads(path.read_bytes()), kind)
@@ -260,6 +325,6 @@ def read_json(path: Path, kind: type[T]) -> T:
         raise ValueError(f"{path}: {fault}") from None
 
 
-def read_optional_json(path: Path, kind: type[T]) -> T | None:
+def _read_optional_json(path: Path, kind: type[T]) -> T | None:
     """A link to nothing is a file that was lost, and is an error."""
-    return read_json(path, kind) if os.path.lexists(path) else None
+    return _read_json(path, kind) if os.path.lexists(path) else None

@@ -1,4 +1,4 @@
-"""Finds each expert's tensors among a checkpoint's, by their names and shapes."""
+"""Finds each expert's tensors in a checkpoint, and reads them as a record's fields."""
 
 import math
 import re
@@ -7,12 +7,22 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slotwise.rdma.pack.checkpoint import EXPERT_TENSOR
-from slotwise.rdma.pack.forms import ACTIVATION_SCALES, SUFFIX, Form
-from slotwise.rdma.pack.model_config import LAYER, ModelConfig, layer_number
-from slotwise.rdma.pack.quant_formats import PLAIN, Shipped, shipped_as
+import numpy as np
+
+from slotwise.rdma.arrays import Array
+from slotwise.rdma.pack.checkpoint import EXPERT_TENSOR, LAYER, ModelConfig, layer_number
+from slotwise.rdma.pack.quant_formats import (
+    ACTIVATION_SCALES,
+    SUFFIX,
+    UNQUANTIZED,
+    MatrixLayout,
+    Parts,
+    QuantFormat,
+    from_quantization_config,
+)
+from slotwise.rdma.pack.quantize import quantize
 from slotwise.rdma.store.manifest import MAX_EXPERTS
-from slotwise.rdma.store.schemes import PROJECTIONS
+from slotwise.rdma.store.records import DENSE, PROJECTIONS, Scheme
 from slotwise.rdma.store.weight_manifest import TensorInfo
 
 MAX_RECORDS = 1 << 18
@@ -37,7 +47,7 @@ _NAME = re.compile(
 )
 _BARE_STACK = re.compile(r"\.moe\.(?:gate|up|down)_proj\.")  # Step-3
 
-# Gives the bytes of some rows of the named tensor, or with None of a scalar.
+# Returns the bytes of some rows of the named tensor, or of all of it for None.
 ReadRows = Callable[[str, slice | None], bytes | memoryview]
 
 
@@ -63,8 +73,8 @@ class Matrix(NamedTuple):
             rows = slice(expert, expert + 1) if self.stacked and not shared else slice(None)
             yield suffix, tensor, rows if tensor.shape else None
 
-    def __str__(self) -> str:
-        return repr(next(iter(self.tensors.values())).name)
+    def refusal(self, reason: object) -> ValueError:
+        return ValueError(f"cannot pack {next(iter(self.tensors.values())).name!r}: {reason}")
 
 
 Layer = dict[tuple[int | None, Projections], Matrix]  # by expert, which is None for a stack
@@ -72,20 +82,20 @@ Layer = dict[tuple[int | None, Projections], Matrix]  # by expert, which is None
 
 @dataclass(frozen=True)
 class MoeTensors:
-    shipped: Shipped  # only the forms that these experts may have
+    quant: QuantFormat  # only the layouts that these experts may have
     num_experts: int
     gated: bool
     layers: dict[int, Layer]  # by the model's number
     names: list[str]
 
     @property
-    def form(self) -> Form:
-        """Any of their forms, which differ only in their blocks."""
-        return self.shipped.forms[0]
+    def layout(self) -> MatrixLayout:
+        """One of their layouts. The others differ only in block size."""
+        return self.quant.layouts[0]
 
 
 def matrices_of(layer: Layer, expert: int) -> list[Matrix]:
-    """In a record's order."""
+    """One expert's matrices, in the order of a record."""
     roles = (("gate", "up"), ("gate",), ("up",), ("down",))
     return [layer[key] for role in roles for key in ((expert, role), (None, role)) if key in layer]
 
@@ -99,26 +109,30 @@ def is_expert_weight(name: str) -> bool:
 def find_experts(
     model: str, tensors: Mapping[str, TensorInfo], config: ModelConfig | None = None
 ) -> MoeTensors:
-    """Refuses whatever a record could not hold exactly."""
+    """Raises ValueError for experts that a record could not hold exactly."""
     names = sorted(n for n in tensors if is_expert_weight(n) and (not config or config.loads(n)))
     if not names:
         raise ValueError(f"{model} has no experts: it is not a mixture-of-experts model")
-    shipped = shipped_as(config.quantization) if config else PLAIN
+    quant = from_quantization_config(config.quantization) if config else UNQUANTIZED
     layers = by_layer([tensors[name] for name in names])
-    forms = {number: _forms_in(layer, shipped) for number, layer in layers.items()}
+    layouts = {number: _layouts_in(layer, quant) for number, layer in layers.items()}
     # A store has one scheme, so a layer in another, or not quantised, stays with the model.
-    counts = Counter(own[0].scheme.name for own in forms.values())
+    counts = Counter(own[0].scheme.name for own in layouts.values())
     scheme = max(counts, key=lambda name: (name != "dense", counts[name]))
-    layers = {number: layers[number] for number in layers if forms[number][0].scheme.name == scheme}
+    layers = {
+        number: layers[number] for number in layers if layouts[number][0].scheme.name == scheme
+    }
     names = [name for name in names if scheme == "dense" or layer_number(name) in layers]
-    shipped = Shipped(tuple(dict.fromkeys(form for number in layers for form in forms[number])))
-    count = max(_experts_in(layer, shipped.forms[0]) for layer in layers.values())
+    quant = QuantFormat(
+        tuple(dict.fromkeys(layout for number in layers for layout in layouts[number]))
+    )
+    count = max(_experts_in(layer, quant.layouts[0]) for layer in layers.values())
     if count > MAX_EXPERTS:
         raise ValueError(f"{model} is over the limit of {MAX_EXPERTS} experts a layer")
     if count * len(layers) > MAX_RECORDS:
         raise ValueError(f"{model} is over the limit of {MAX_RECORDS} experts in all")
     gated = any("gate" in role for layer in layers.values() for _, role in layer)
-    found = MoeTensors(shipped, count, gated, layers, names)
+    found = MoeTensors(quant, count, gated, layers, names)
     _check_uniform(found)
     return found
 
@@ -141,42 +155,42 @@ def by_layer(tensors: list[TensorInfo]) -> dict[int, Layer]:
     return dict(sorted(layers.items()))
 
 
-def _forms_in(layer: Layer, shipped: Shipped) -> list[Form]:
-    """Those that the layer's matrices may have, which must all be of one scheme."""
-    found = [(matrix, form) for matrix in layer.values() for form in _forms_of(matrix, shipped)]
-    [(usual, _)] = Counter(form.scheme.name for _, form in found).most_common(1)
-    for matrix, form in found:
-        if form.scheme.name != usual:
-            raise ValueError(
-                f"cannot pack {matrix}: it is {form.scheme.name}, its layer's other experts are "
-                f"{usual}, and a store has one scheme"
+def _layouts_in(layer: Layer, quant: QuantFormat) -> list[MatrixLayout]:
+    """The layouts that the layer's matrices may have, which must all be of one scheme."""
+    found = [(matrix, layout) for matrix in layer.values() for layout in _layouts_of(matrix, quant)]
+    [(usual, _)] = Counter(layout.scheme.name for _, layout in found).most_common(1)
+    for matrix, layout in found:
+        if layout.scheme.name != usual:
+            raise matrix.refusal(
+                f"it is {layout.scheme.name}, its layer's other experts are {usual}, "
+                "and a store has one scheme"
             )
-    return list(dict.fromkeys(form for _, form in found))
+    return list(dict.fromkeys(layout for _, layout in found))
 
 
-def _forms_of(matrix: Matrix, shipped: Shipped) -> list[Form]:
+def _layouts_of(matrix: Matrix, quant: QuantFormat) -> list[MatrixLayout]:
     if not (dtypes := matrix.dtypes):
         raise ValueError(f"an expert's {matrix.projections[0]} has an input scale and no weights")
     try:
-        forms = (shipped if Form().fault(dtypes) else PLAIN).forms_of(dtypes)
+        layouts = (quant if MatrixLayout().fault(dtypes) else UNQUANTIZED).layouts_of(dtypes)
     except ValueError as fault:
-        hint = ", and the config names no quantisation" if shipped == PLAIN else ""
-        raise ValueError(f"cannot pack {matrix}: {fault}{hint}") from None
-    shape = matrix.tensors[forms[0].codes].shape[matrix.stacked :]
-    if len(shape) != forms[0].code_dims:
-        raise ValueError(f"cannot pack {matrix}: an expert's matrix cannot be {list(shape)}")
-    return forms
+        hint = ", and the config names no quantisation" if quant == UNQUANTIZED else ""
+        raise matrix.refusal(f"{fault}{hint}") from None
+    shape = matrix.tensors[layouts[0].codes].shape[matrix.stacked :]
+    if len(shape) != layouts[0].code_dims:
+        raise matrix.refusal(f"an expert's matrix cannot be {list(shape)}")
+    return layouts
 
 
-def _experts_in(layer: Layer, form: Form) -> int:
+def _experts_in(layer: Layer, layout: MatrixLayout) -> int:
     return max(
-        matrix.tensors[form.codes].shape[0] if expert is None else expert + 1
+        matrix.tensors[layout.codes].shape[0] if expert is None else expert + 1
         for (expert, _), matrix in layer.items()
     )
 
 
 def _check_uniform(moe: MoeTensors) -> None:
-    """From the headers alone, so that an odd expert is found before hours of packing."""
+    """This reads only headers, so that an odd expert is found before hours of packing."""
     for layer in moe.layers:
         stacked = all(expert is None for expert, _ in moe.layers[layer])
         for expert in range(1 if stacked else moe.num_experts):
@@ -189,7 +203,7 @@ def _check_uniform(moe: MoeTensors) -> None:
                     raise ValueError(f"layer {layer} has {lack} {projection} for expert {expert}")
     alike: dict[tuple[int | None, Projections, bool], list[Matrix]] = defaultdict(list)
     for layer, matrices in moe.layers.items():
-        within = layer if len(moe.shipped.forms) > 1 else None  # Layers may differ in their blocks.
+        within = layer if len(moe.quant.layouts) > 1 else None  # Layers may differ in their blocks.
         for matrix in matrices.values():
             alike[within, matrix.projections, matrix.stacked].append(matrix)
             for _, tensor, rows in matrix.pieces(0):
@@ -201,9 +215,101 @@ def _check_uniform(moe: MoeTensors) -> None:
         [(usual, _)] = Counter(map(_described, group)).most_common(1)
         for matrix in group:
             if _described(matrix) != usual:
-                raise ValueError(f"cannot pack {matrix}: it is {_described(matrix)}, not {usual}")
+                raise matrix.refusal(f"it is {_described(matrix)}, not {usual}")
 
 
 def _described(matrix: Matrix) -> str:
-    forms = [f"{s} {t.dtype} {list(t.shape)}".strip() for s, t in sorted(matrix.tensors.items())]
-    return ", ".join(forms) + ("" if "bias" in matrix.tensors else " with no bias")
+    tensors = [f"{s} {t.dtype} {list(t.shape)}".strip() for s, t in sorted(matrix.tensors.items())]
+    return ", ".join(tensors) + ("" if "bias" in matrix.tensors else " with no bias")
+
+
+class ExpertReader:
+    """Reads an expert as the fields of `scheme`: untransposed, and with gate apart from up."""
+
+    def __init__(self, moe: MoeTensors, read: ReadRows, quantize_to: Scheme | None = None) -> None:
+        if quantize_to and moe.layout.scheme != DENSE:
+            raise ValueError(
+                f"the experts are {moe.layout.scheme.name} already: pack them as they are"
+            )
+        self.moe, self._read, self._quantize_to = moe, read, quantize_to
+        first = matrices_of(next(iter(moe.layers.values())), 0)
+        # gpt-oss interleaves gate and up, which shapes cannot show. The manifest records our guess,
+        # and a model that disagrees is refused.
+        self.interleaved = first[0].is_fused_stack and "bias" in first[0].tensors
+        self.scheme = quantize_to or self._common_scheme()
+
+    def fields(self, layer: int, expert: int) -> dict[str, Array]:
+        """Returns them in the order of a record. `layer` is the model's number."""
+        fields: dict[str, Array] = {}
+        for matrix, source, whole in self._converted(layer, expert):
+            try:
+                shares = self._split(whole, source, len(matrix.projections))
+                for name, parts in zip(matrix.projections, shares, strict=True):
+                    if self._quantize_to:
+                        parts |= quantize(parts[""], self._quantize_to)
+                    fields |= {name + key: parts[key] for key in sorted(parts)}
+            except ValueError as fault:
+                raise matrix.refusal(fault) from None
+        return fields
+
+    def _converted(self, layer: int, expert: int) -> Iterator[tuple[Matrix, Scheme, Parts]]:
+        """Each of the expert's matrices, with the checkpoint's block size."""
+        matrices = matrices_of(self.moe.layers[layer], expert)
+        transposed = self._is_transposed(matrices)
+        for matrix in matrices:
+            tensors = {}
+            for suffix, tensor, rows in matrix.pieces(expert):
+                shape = tensor.shape[1:] if rows and rows.stop else tensor.shape
+                array = Array.of(self._read(tensor.name, rows), tensor.dtype, shape)
+                tensors[suffix] = array.transposed() if transposed else array
+            try:
+                scheme, parts = self.moe.quant.convert(tensors, "_".join(matrix.projections))
+            except ValueError as fault:
+                raise matrix.refusal(fault) from None
+            yield matrix, scheme, parts
+
+    def _is_transposed(self, matrices: list[Matrix]) -> bool:
+        """Stacks made for `bmm` are `[hidden, 2 * inter]` and `[inter, hidden]`."""
+        if not matrices[0].is_fused_stack:
+            return False
+        gate_up, down = (matrix.tensors[self.moe.layout.codes].shape for matrix in matrices)
+        packed = self.moe.layout.scheme.pack_factor
+        return (gate_up[1] * packed, *gate_up[2:]) == (down[-1], 2 * packed * down[-2])
+
+    def _common_scheme(self) -> Scheme:
+        """The scheme whose block divides every matrix's, and never spans both gate and up."""
+        if self.moe.layout.scheme == DENSE:
+            return DENSE
+        layers = list(self.moe.layers)
+        rows = columns = 0
+        for layer in layers if len(self.moe.quant.layouts) > 1 else layers[:1]:
+            for matrix, scheme, parts in self._converted(layer, 0):
+                assert scheme.block
+                height = scheme.block[0]
+                if self.interleaved:
+                    height = 1 if height % 2 else height // 2
+                elif len(matrix.projections) == 2:
+                    height = math.gcd(height, len(parts[""].bits) // 2)
+                rows, columns = math.gcd(rows, height), math.gcd(columns, scheme.block[1])
+        return Scheme(self.moe.layout.scheme.name, (rows, columns))
+
+    def _split(self, parts: Parts, source: Scheme, shares: int) -> list[Parts]:
+        """Splits a matrix into its projections, with a scale for each of the store's blocks."""
+        rows, columns = parts[""].bits.shape
+        if rows % shares:
+            raise ValueError(f"{rows} rows are no gate and up")
+        if source.block and self.scheme.block and source != self.scheme:
+            height, width = self.scheme.block
+            down = np.arange(shares * -(-rows // (shares * height))) * height // source.block[0]
+            across = np.arange(0, columns * source.pack_factor, width) // source.block[1]
+            for key in parts.keys() & {"_scale", "_zero"}:
+                parts[key] = parts[key].with_bits(parts[key].bits[np.ix_(down, across)])
+        if shares == 1:
+            return [parts]
+        return [{key: self._half(key, array, i) for key, array in parts.items()} for i in (0, 1)]
+
+    def _half(self, key: str, array: Array, half: int) -> Array:
+        if key == "_global_scale" and array.bits.size == 1:
+            return array
+        bits = array.bits[half::2] if self.interleaved else np.split(array.bits, 2)[half]
+        return array.with_bits(bits)

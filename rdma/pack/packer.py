@@ -1,7 +1,7 @@
-"""Make an expert store from a checkpoint.
+"""`pack` makes an expert store from a checkpoint.
 
-Layer files are named after their content and the manifest is replaced last, so that one rename
-switches from the earlier store, whole, to the new one, whole.
+Layer files are named after their content, and the manifest is replaced last. So one rename
+switches from the earlier store to the new one, and a reader never sees a mix.
 """
 
 import fcntl
@@ -14,23 +14,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from slotwise.rdma import protocol
-from slotwise.rdma.pack.checkpoint import Checkpoint
-from slotwise.rdma.pack.expert_reader import ExpertReader
-from slotwise.rdma.pack.model_config import ModelConfig
-from slotwise.rdma.pack.moe_tensors import find_experts
+from slotwise.rdma.pack.checkpoint import Checkpoint, ModelConfig
+from slotwise.rdma.pack.moe_tensors import ExpertReader, find_experts
 from slotwise.rdma.pack.provenance import fingerprint, sample_size, source_digests
 from slotwise.rdma.pack.quantize import SCHEMES
 from slotwise.rdma.store.expert_store import MANIFEST, read_manifest
-from slotwise.rdma.store.manifest import (
-    FieldsManifest,
-    PackedManifest,
-    SourceDigests,
-    StatedField,
-)
-from slotwise.rdma.store.records import Piece, checksum_of, fields_layout
-from slotwise.rdma.store.schemes import PROJECTIONS, Scheme, Shapes
+from slotwise.rdma.store.manifest import Format2, Manifest, SourceDigests
+from slotwise.rdma.store.records import PROJECTIONS, Piece, checksum_of, fields_layout
 
 Progress = Callable[[int, int], None]
 _OUR_FILE = re.compile(r"experts_\d{5}\.([0-9a-f]{16}\.xpr|part)|manifest\.part")
@@ -42,7 +35,7 @@ def pack(
     progress: Progress = lambda done, total: None,
     *,
     quantize: str | None = None,
-) -> FieldsManifest:
+) -> Manifest:
     """Write the experts of the folder `model` to the folder `store`, one record at a time.
 
     `progress` is told the bytes written and the total, after each record. `quantize` is "fp8" or
@@ -54,17 +47,24 @@ def pack(
     moe = find_experts(checkpoint.name, checkpoint.tensors, ModelConfig(checkpoint.folder))
     reader = ExpertReader(moe, checkpoint.read_rows, SCHEMES[quantize] if quantize else None)
     draft = _draft(checkpoint, reader)
-    _check_limits(draft)
+    manifest = draft.to_manifest()
+    if manifest.num_moe_layers > protocol.MAX_REGIONS:
+        raise ValueError(f"the model is over the limit of {protocol.MAX_REGIONS} MoE layers")
+    if len(msgspec.json.encode(draft)) + protocol.MAX_OFFER > protocol.MAX_EXPERT_MANIFEST:
+        raise ValueError(f"the manifest would be over {protocol.MAX_EXPERT_MANIFEST >> 20} MiB")
     folder = Path(store).expanduser()
-    with _claim(folder):
+    with _lock_folder(folder):
         parts = [folder / f"experts_{layer:05}.part" for layer in range(len(moe.layers))]
-        manifest = _with_checksums(draft, _write_layers(reader, draft, parts, progress))
+        checksums = _write_layers(reader, manifest, parts, progress)
+        content = [draft.dtype, draft.inter, draft.hidden, checksums, draft.scheme, draft.fields]
+        tag = hashlib.sha256(msgspec.json.encode(content)).hexdigest()[:16]
         digests = source_digests(checkpoint.tensors, checkpoint.checksums(), moe.names)
-        manifest = msgspec.structs.replace(manifest, source_digests=digests)
+        final = replace(draft, checksums=checksums, file_tag=tag, source_digests=digests)
+        manifest = final.to_manifest()
         checkpoint.check_unchanged()
         for layer, part in enumerate(parts):
             part.replace(folder / manifest.file_name(layer))
-        _write(folder / "manifest.part", [msgspec.json.encode(manifest)])
+        _write(folder / "manifest.part", [msgspec.json.encode(final)])
         _sync_folder(folder)
         (folder / "manifest.part").replace(folder / MANIFEST)
         _sync_folder(folder)
@@ -72,20 +72,20 @@ def pack(
 
 
 def _write_layers(
-    reader: ExpertReader, draft: FieldsManifest, parts: list[Path], progress: Progress
+    reader: ExpertReader, manifest: Manifest, parts: list[Path], progress: Progress
 ) -> list[list[int]]:
-    count, stride = draft.num_experts, draft.record_stride
+    """Writes one file for each layer. Fills in the manifest's checksums, and returns them."""
+    count, stride = manifest.num_experts, manifest.record_stride
     total = len(parts) * count * stride
     if (free := shutil.disk_usage(parts[0].parent).free) < total:
         raise OSError(f"the store needs {total} bytes, and {parts[0].parent} has {free} free")
-    checksums: list[list[int]] = [[] for _ in parts]
 
     def record(layer: int, expert: int) -> list[Piece]:
-        model_layer = draft.moe_layer_to_model_layer[layer]
-        if (body := draft.layout.body(reader.fields(model_layer, expert))) is None:
+        model_layer = manifest.moe_layer_to_model_layer[layer]
+        if (body := manifest.layout.body(reader.fields(model_layer, expert))) is None:
             raise ValueError(f"expert {expert} of layer {model_layer} is unlike the first expert")
-        checksums[layer].append(checksum_of(body))
-        return [draft.header_with(layer, expert, checksums[layer][-1]), *body]
+        manifest.checksums[layer][expert] = checksum_of(body)
+        return [manifest.header(layer, expert), *body]
 
     def pieces(layer: int) -> Iterator[Piece]:
         for expert in range(count):
@@ -94,20 +94,26 @@ def _write_layers(
 
     for layer, part in enumerate(parts):
         _write(part, pieces(layer))
-    return checksums
+    return manifest.checksums
 
 
-def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> FieldsManifest:
-    """The longest manifest that these experts could have: they have no checksums yet."""
+def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> Format2:
+    """The manifest, with placeholders of the greatest length for what is known only at the end."""
     moe, first = reader.moe, min(reader.moe.layers)
     shapes = {name: (a.dtype, a.bits.shape) for name, a in reader.fields(first, 0).items()}
-    dtype, inter, hidden = _sizes(checkpoint.name, reader.scheme, shapes)
+    dtype, inter, hidden = shapes["down"][0], shapes["up"][1][0], shapes["down"][1][0]
+    try:
+        reader.scheme.check_fields(shapes, inter, hidden)
+        if {shapes[name][0] for name in PROJECTIONS if name in shapes} != {dtype}:
+            raise ValueError("their matrices differ in dtype")
+    except ValueError as fault:
+        raise ValueError(f"cannot pack the experts of {checkpoint.name}: {fault}") from None
     layout = fields_layout(shapes)
     source_bytes = sum(checkpoint.tensors[name].len for name in moe.names)
     sampled = sample_size(
         len(moe.layers), moe.num_experts, source_bytes // (len(moe.layers) * moe.num_experts)
     )
-    return FieldsManifest(
+    return Format2(
         model=checkpoint.name,
         revision=checkpoint.revision,
         dtype=dtype,
@@ -119,7 +125,7 @@ def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> FieldsManifest:
         moe_layer_to_model_layer=list(moe.layers),
         file_tag="0" * 16,
         source_tensors=moe.names,
-        checksums=[[0xFFFFFFFF] * moe.num_experts] * len(moe.layers),
+        checksums=[[0xFFFFFFFF] * moe.num_experts for _ in moe.layers],
         source_digests=SourceDigests("0" * 64, "0" * 64),
         fingerprint=fingerprint(
             checkpoint.fingerprint, moe.layers, moe.num_experts, sampled, checkpoint.read_rows
@@ -127,39 +133,14 @@ def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> FieldsManifest:
         base_fingerprint=checkpoint.fingerprint,
         fingerprint_experts=sampled,
         scheme=reader.scheme,
-        fields={name: StatedField(*field) for name, field in layout.fields.items()},
+        fields=layout.fields,
         source_interleaved=reader.interleaved,
     )
 
 
-def _sizes(model: str, scheme: Scheme, shapes: Shapes) -> tuple[str, int, int]:
-    """The dtype of one expert's matrices, `inter` and `hidden`."""
-    dtype, inter, hidden = shapes["down"][0], shapes["up"][1][0], shapes["down"][1][0]
-    try:
-        scheme.check_fields(shapes, inter, hidden)
-        if {shapes[name][0] for name in PROJECTIONS if name in shapes} != {dtype}:
-            raise ValueError("their matrices differ in dtype")
-    except ValueError as fault:
-        raise ValueError(f"cannot pack the experts of {model}: {fault}") from None
-    return dtype, inter, hidden
-
-
-def _with_checksums(draft: FieldsManifest, checksums: list[list[int]]) -> FieldsManifest:
-    content = [draft.dtype, draft.inter, draft.hidden, checksums, draft.scheme, draft.fields]
-    tag = hashlib.sha256(msgspec.json.encode(content)).hexdigest()[:16]
-    return msgspec.structs.replace(draft, checksums=checksums, file_tag=tag)
-
-
-def _check_limits(manifest: FieldsManifest) -> None:
-    if manifest.num_moe_layers > protocol.MAX_REGIONS:
-        raise ValueError(f"the model is over the limit of {protocol.MAX_REGIONS} MoE layers")
-    if len(msgspec.json.encode(manifest)) + protocol.MAX_OFFER > protocol.MAX_EXPERT_MANIFEST:
-        raise ValueError(f"the manifest would be over {protocol.MAX_EXPERT_MANIFEST >> 20} MiB")
-
-
 @contextmanager
-def _claim(folder: Path) -> Iterator[None]:
-    """Lock `folder`; before and after, remove our files that its manifest does not name."""
+def _lock_folder(folder: Path) -> Iterator[None]:
+    """Locks `folder`. Before and after, removes those of our files that its manifest omits."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, and a store is a folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -169,17 +150,17 @@ def _claim(folder: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"another pack is writing to {folder}") from None
-        _sweep(folder)
+        _remove_stale_files(folder)
         try:
             yield
         finally:
-            with suppress(ValueError):  # a stranger's file came meanwhile: leave all as it is
-                _sweep(folder)
+            with suppress(ValueError):  # Another program wrote here meanwhile, so we leave all.
+                _remove_stale_files(folder)
     finally:
         os.close(descriptor)
 
 
-def _sweep(folder: Path) -> None:
+def _remove_stale_files(folder: Path) -> None:
     ours = {path for path in folder.iterdir() if _OUR_FILE.fullmatch(path.name)}
     if (folder / MANIFEST).exists():
         ours -= _files_of_store(folder, ours)
@@ -200,7 +181,7 @@ def _files_of_store(folder: Path, ours: set[Path]) -> set[Path]:
         raise ValueError(
             f"{fault}. If {folder} was a store, delete it and pack again; or choose another folder"
         ) from None
-    if not isinstance(manifest, PackedManifest):
+    if not manifest.is_packed:
         raise ValueError(f"{folder} holds an NVFP4 store, which pack will not replace")
     return {folder / manifest.file_name(layer) for layer in range(manifest.num_moe_layers)}
 

@@ -1,12 +1,11 @@
-"""Whether a store holds a checkpoint's experts, byte for byte."""
+"""Ties a store to the checkpoint that it was packed from, and compares the two byte for byte."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
 
-from slotwise.rdma.pack.checkpoint import EXPERT_TENSOR
-from slotwise.rdma.pack.expert_reader import ExpertReader
-from slotwise.rdma.pack.model_config import ModelConfig, layer_number
+from slotwise.rdma.pack.checkpoint import EXPERT_TENSOR, ModelConfig, layer_number
 from slotwise.rdma.pack.moe_tensors import (
+    ExpertReader,
     Layer,
     MoeTensors,
     ReadRows,
@@ -16,13 +15,12 @@ from slotwise.rdma.pack.moe_tensors import (
     matrices_of,
 )
 from slotwise.rdma.store.checksums import Checksums, tensors_digest
-from slotwise.rdma.store.manifest import FieldsManifest, SourceDigests, StoreManifest
-from slotwise.rdma.store.records import checksum_of
-from slotwise.rdma.store.schemes import DENSE
+from slotwise.rdma.store.manifest import Manifest, SourceDigests
+from slotwise.rdma.store.records import DENSE, checksum_of
 from slotwise.rdma.store.weight_manifest import TensorInfo
 
 SAMPLE_BYTES = 256 << 20
-_LEAST_IN_A_LAYER = 2
+_MIN_SAMPLED = 2
 
 
 def source_digests(
@@ -36,17 +34,17 @@ def source_digests(
 
 def sample_size(layers: int, experts: int, expert_bytes: int) -> int:
     """How many experts of each layer format 2's fingerprint covers."""
-    return min(max(SAMPLE_BYTES // (layers * expert_bytes), _LEAST_IN_A_LAYER), experts)
+    return min(max(SAMPLE_BYTES // (layers * expert_bytes), _MIN_SAMPLED), experts)
 
 
 def fingerprint(
     base: str, layers: Mapping[int, Layer], num_experts: int, sampled: int, read: ReadRows
 ) -> str:
-    """Format 2's. It is of the source's bytes, so no quantiser has to round alike twice."""
+    """Format 2's fingerprint. It digests the checkpoint, so quantising need not be repeatable."""
     digest = hashlib.sha256(base.encode())
-    for place, layer in enumerate(layers.values()):
-        # Other experts in each layer, since a fine-tune may train only a few.
-        for turn in range(place * sampled, (place + 1) * sampled):
+    for index, layer in enumerate(layers.values()):
+        # Each layer gives other experts, since a fine-tune may train only a few.
+        for turn in range(index * sampled, (index + 1) * sampled):
             expert = turn % num_experts
             pieces = (p for matrix in matrices_of(layer, expert) for p in matrix.pieces(expert))
             for _, tensor, rows in sorted(pieces, key=lambda piece: piece[1].name):
@@ -55,13 +53,13 @@ def fingerprint(
 
 
 def difference(
-    store: StoreManifest,
+    store: Manifest,
     tensors: Mapping[str, TensorInfo],
     read: ReadRows,
     config: ModelConfig | None = None,
 ) -> str | None:
-    """How the experts among `tensors` are not the store's. It reads them all, and no record."""
-    if isinstance(store, FieldsManifest) and store.scheme != DENSE:
+    """Says how the experts in `tensors` differ from the store's. It reads them, and no record."""
+    if store.scheme != DENSE:
         layers = by_layer([tensors[name] for name in store.source_tensors if name in tensors])
         sizes = store.num_experts, store.fingerprint_experts
         if fingerprint(store.base_fingerprint, layers, *sizes, read) != store.fingerprint:
@@ -78,14 +76,12 @@ def difference(
     return found and f"their experts differ, as expert {found[1]} of layer {found[0]} does"
 
 
-def differing_expert(
-    store: StoreManifest, moe: MoeTensors, read: ReadRows
-) -> tuple[int, int] | None:
+def differing_expert(store: Manifest, moe: MoeTensors, read: ReadRows) -> tuple[int, int] | None:
     """The model layer and expert of the first record that the checkpoint would not pack to.
 
     A layer that only the store has is one that the model never runs.
     """
-    was_rounded = moe.form.scheme == DENSE != store.scheme
+    was_rounded = moe.layout.scheme == DENSE != store.scheme
     reader = ExpertReader(moe, read, store.scheme if was_rounded else None)
     for layer, checksums in zip(store.moe_layer_to_model_layer, store.checksums, strict=True):
         if layer not in moe.layers:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from slotwise.rdma.arrays import Array
-from slotwise.rdma.store.schemes import Scheme
+from slotwise.rdma.store.records import Scheme
 
 SCHEMES = {"fp8": Scheme("fp8", (128, 128)), "int4": Scheme("int4", (1, 32))}
 
-_BAND = 128  # rows rounded at once: a whole block, in memory that the processor's cache holds
+_BAND = 128  # Rows are rounded one block at a time, which fits in the CPU's cache.
 _E4M3_MAX, _E4M3_LEAST_NORMAL = 448.0, 2.0**-6
 # Where a group's largest weight may fall, in steps. Past 8 it is clipped, and the rest gain.
 _INT4_REACHES = (7.4, 8.0, 8.6)
@@ -17,18 +17,18 @@ def quantize(matrix: Array, scheme: Scheme) -> dict[str, Array]:
     """The matrix's fields under one of `SCHEMES`."""
     assert scheme.block
     rows, columns = matrix.bits.shape
-    parts, width = scheme.parts(rows, columns), scheme.block[1]
+    specs, width = scheme.field_specs(rows, columns), scheme.block[1]
     bands = []
     for start in range(0, rows, _BAND):
-        band = matrix.holding(matrix.bits[start : start + _BAND]).floats()
+        band = matrix.with_bits(matrix.bits[start : start + _BAND]).floats()
         if not np.isfinite(band).all():
             raise ValueError("it holds an infinity or a NaN")
         groups = np.pad(band, ((0, 0), (0, -columns % width))).reshape(len(band), -1, width)
         bands.append(_to_fp8(groups) if scheme.name == "fp8" else _to_int4(groups))
     codes, scales = map(np.concatenate, zip(*bands, strict=True))
     return {
-        "": Array(parts[""].dtypes[0], codes.reshape(rows, -1)[:, : parts[""].shape[1]]),
-        "_scale": Array(parts["_scale"].dtypes[0], scales),
+        "": Array(specs[""].dtypes[0], codes.reshape(rows, -1)[:, : specs[""].shape[1]]),
+        "_scale": Array(specs["_scale"].dtypes[0], scales),
     }
 
 
@@ -73,5 +73,5 @@ def _nonzero(divisors: np.ndarray) -> np.ndarray:
 
 
 def _round_bits(bits: np.ndarray, dropped: int) -> np.ndarray:
-    """To the nearest, and a tie to even."""
+    """Drops the low bits, rounding to the nearest and a tie to even."""
     return (bits + (((bits >> dropped) & 1) + ((1 << dropped - 1) - 1))) >> dropped

@@ -1,20 +1,28 @@
-"""Checksums for files that carry none: zlib's CRC-32 of each block, as a run of u32."""
+"""Checksums for files that carry none, and a cache on disk that saves reading the files again.
+
+The checksums of a tensor are zlib's CRC-32 of each of its blocks, as a run of u32.
+"""
 
 import hashlib
 import os
 import struct
+import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from slotwise.rdma.errors import PeerError
 from slotwise.rdma.store.weight_manifest import TensorInfo
 
-BLOCK_BYTES = 128 << 10  # of a tensor, from its start; the last block may be shorter
+BLOCK_BYTES = 128 << 10  # A tensor's last block may be shorter.
 CHECKSUM = struct.Struct("<I")
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+_MIN_CACHED_BYTES = 4 << 20  # Less is read again in a millisecond, and would litter the cache.
+_CLOCK_TICK = 0.011  # Linux dates files by a clock that moves at least every 10 ms.
 
-Checksums = Mapping[str, bytes]  # of each tensor's blocks, by its name
+Checksums = Mapping[str, bytes]  # by tensor name
 
 
 def block_checksums(read: Callable[[int, int], bytes | memoryview], span: range) -> bytes:
@@ -24,7 +32,7 @@ def block_checksums(read: Callable[[int, int], bytes | memoryview], span: range)
 
 
 def file_checksums(spans: Mapping[Path, Sequence[range]]) -> list[list[bytes]]:
-    """Those of each span of each file, with a file to each core."""
+    """The block checksums of each span of each file. Each core takes a file."""
 
     def of_file(path: Path) -> list[bytes]:
         with path.open("rb") as file:
@@ -43,7 +51,7 @@ def count_blocks(length: int) -> int:
 
 
 def by_tensor(tensors: Iterable[TensorInfo], checksums: bytes) -> dict[str, bytes]:
-    """Cuts up the checksums of `tensors`, which are in that order."""
+    """Splits `checksums`, which are those of `tensors` in order."""
     parts, end = {}, 0
     for tensor in tensors:
         start, end = end, end + count_blocks(tensor.len) * CHECKSUM.size
@@ -54,8 +62,54 @@ def by_tensor(tensors: Iterable[TensorInfo], checksums: bytes) -> dict[str, byte
 
 
 def tensors_digest(tensors: Iterable[TensorInfo], checksums: Checksums) -> str:
-    """It follows every byte of the tensors, and not the way that they lie in files."""
+    """A digest of every byte of the tensors, however they are split over files."""
     digest = hashlib.sha256()
     for tensor in sorted(tensors, key=lambda tensor: tensor.name):
         digest.update(tensor.label() + checksums[tensor.name])
     return digest.hexdigest()
+
+
+def sample_digest(paths: Iterable[Path]) -> str:
+    """The protocol's `digest`, by which servers that offer no checksums are compared."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            for sample in range(_SAMPLES):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, sample * size // _SAMPLES))
+    return digest.hexdigest()[:16]
+
+
+def stamp_of(paths: Iterable[Path]) -> str:
+    """A digest that changes whenever one of the files is written to or replaced."""
+    stats = [(path.name, path.stat()) for path in sorted(paths)]
+    # A second write within one tick would leave the times as they are, so that tick must pass.
+    newest = max((stat.st_ctime for _, stat in stats), default=0)
+    time.sleep(min(max(newest + _CLOCK_TICK - time.time(), 0), _CLOCK_TICK))
+    # `cp -p` and `rsync` restore a modification time, and cannot restore a change time.
+    versions = [(n, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats]
+    return hashlib.sha256(repr(versions).encode()).hexdigest()
+
+
+def disk_cached(key: str, stamp: str | None, size: int, read: Callable[[], bytes]) -> bytes:
+    """Returns `read()`, which reads `size` bytes, or its cached result for this `stamp`.
+
+    A key has one entry, so the cache does not grow as its files are saved again.
+    """
+    if stamp is None or size < _MIN_CACHED_BYTES:
+        return read()
+
+    def seal(value: bytes) -> bytes:
+        return hashlib.sha256(stamp.encode() + value).digest()
+
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = Path(cache, "slotwise", "checksums", hashlib.sha256(os.fsencode(key)).hexdigest())
+    with suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:32] == seal(entry[32:]):
+            return entry[32:]
+    value = read()
+    with suppress(OSError):  # With a read-only home, the files are read again next time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(seal(value) + value)
+    return value

@@ -1,6 +1,10 @@
-"""An expert store on disk: a manifest, and one file of records for each MoE layer."""
+"""An expert store on disk: a `Manifest`, and one file of records for each MoE layer.
+
+`pack` writes a store, and an `ExpertServer` exports its files for `ExpertClient` to read.
+"""
 
 import os
+import resource
 import tempfile
 import weakref
 import zlib
@@ -12,15 +16,15 @@ from pathlib import Path
 
 from slotwise.rdma import protocol
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.store.checksums import file_checksums
-from slotwise.rdma.store.manifest import ExpertManifest, PackedManifest
-from slotwise.rdma.store.memo import remembered, stamp_of
-from slotwise.rdma.store.open_files import make_room_for_files
+from slotwise.rdma.store.checksums import disk_cached, file_checksums, sample_digest, stamp_of
+from slotwise.rdma.store.manifest import Manifest
 from slotwise.rdma.store.records import HEADER_BYTES
-from slotwise.rdma.store.shards import WHOLE, Holding, Shard, sample_digest
+from slotwise.rdma.store.shards import WHOLE, Shard, ShardManifest
 
 MANIFEST = "manifest.json"
-_PIECE_BYTES = 1 << 20  # still in the processor's cache when its checksum is taken
+_PIECE_BYTES = 1 << 20  # A piece is still in the CPU's cache when its checksum is taken.
+_SPARE_FILES = 8  # for the devices and a first few clients
+_USUAL_CONNECTIONS = 512
 
 
 class ExpertStore:
@@ -41,7 +45,7 @@ class ExpertStore:
             raise ValueError(f"{self.folder} holds only shard {self._on_disk.shard}, not {shard}")
         self.experts = self.shard.experts(self.manifest.num_experts)
         self._first = self._on_disk.experts.start
-        self.layer_bytes = len(self._on_disk.experts) * self.manifest.layout.stride
+        self.layer_bytes = len(self._on_disk.experts) * self.manifest.record_stride
 
     @property
     def span(self) -> range:
@@ -49,24 +53,24 @@ class ExpertStore:
         return range(self.offset(self.experts.start), self.offset(self.experts.stop))
 
     def offset(self, expert: int) -> int:
-        return (expert - self._first) * self.manifest.layout.stride
+        return (expert - self._first) * self.manifest.record_stride
 
-    def holding(self) -> Holding:
+    def shard_manifest(self) -> ShardManifest:
         digest = sample_digest(self.files) if self._lacks_checksums() else self._on_disk.digest
-        return Holding(self.manifest, self.shard, digest)
+        return ShardManifest(self.manifest, self.shard, digest)
 
     def added_checksums(self) -> bytes:
-        """Of each whole record, for a store that carries none. All its shards must share them."""
+        """A checksum of each whole record, if the store carries none. Its shards share them."""
         if not self._lacks_checksums():
             return self._on_disk.checksums
-        records = [range(0, self.layer_bytes, self.manifest.layout.stride)]
+        records = [range(0, self.layer_bytes, self.manifest.record_stride)]
 
         def read() -> bytes:
             return b"".join(layer for [layer] in file_checksums(dict.fromkeys(self.files, records)))
 
         stamp = stamp_of([self.folder / MANIFEST, *self.files])
         size = len(self.files) * self.layer_bytes
-        return remembered(str(self.folder.resolve() / MANIFEST), stamp, size, read)
+        return disk_cached(str(self.folder.resolve() / MANIFEST), stamp, size, read)
 
     def split(self, folder: str | os.PathLike[str]) -> None:
         """Copy the shard's records to a new folder, which appears whole or not at all."""
@@ -80,8 +84,8 @@ class ExpertStore:
             (draft := Path(scratch, "shard")).mkdir()
             for path in self.files:
                 _copy_span(self.readers[path], self.span, draft / path.name)
-            holding = self.holding()._replace(checksums=self.added_checksums())
-            (draft / MANIFEST).write_bytes(holding.encode())
+            shard = self.shard_manifest()._replace(checksums=self.added_checksums())
+            (draft / MANIFEST).write_bytes(shard.encode())
             draft.replace(target)
 
     def check_sizes(self) -> None:
@@ -94,7 +98,7 @@ class ExpertStore:
                 )
 
     def check_records(self) -> None:
-        """Reads all of `experts`, a layer to each core, and raises at the first damage."""
+        """Reads every record of the shard, one layer on each core, and raises if one is damaged."""
 
         def check(layer: int) -> None:
             for expert, fault in self.damage(layer):
@@ -107,12 +111,12 @@ class ExpertStore:
             list(cores.map(check, range(len(self.files))))
 
     def damage(self, layer: int) -> Iterator[tuple[int, str]]:
-        """Each damaged expert of a layer, with what is wrong. NVFP4 has headers only to check."""
+        """Yields each damaged expert of a layer, and why. Of NVFP4 it checks only the headers."""
         manifest, path = self.manifest, self.files[layer]
         if not (file := self.readers.get(path)):
             yield from ((e, f"{path.name} is missing") for e in self.experts)
             return
-        size, stride = _size(file), manifest.layout.stride
+        size, stride = _size(file), manifest.record_stride
         piece = memoryview(bytearray(min(stride, _PIECE_BYTES)))
         for expert in self.experts:
             file.seek(self.offset(expert))
@@ -124,7 +128,7 @@ class ExpertStore:
             yield self.experts[-1], f"{path.name} goes on past its last record"
 
     def _open(self) -> bool:
-        """False if a pack replaced the manifest meanwhile, and so may have removed its files."""
+        """Returns False if a pack replaced the manifest meanwhile, and so perhaps the files."""
         # While the manifest is open, no later one can be given its inode.
         with _find_manifest(self.folder).open("rb") as first:
             self._on_disk = read_manifest(self.folder)
@@ -132,24 +136,24 @@ class ExpertStore:
             layers = range(manifest.num_moe_layers)
             self.files = [self.folder / manifest.file_name(layer) for layer in layers]
             make_room_for_files(len(self.files))
-            self.readers: dict[Path, FileIO] = {}  # of those that are not missing
+            self.readers: dict[Path, FileIO] = {}  # A missing file has none.
             for path in filter(Path.is_file, self.files):
                 with suppress(FileNotFoundError):
                     self.readers[path] = self._opened.enter_context(FileIO(path))
             return os.path.samestat(os.fstat(first.fileno()), os.stat(first.name))
 
     def _lacks_checksums(self) -> bool:
-        return not isinstance(self.manifest, PackedManifest) and self._on_disk.shard == WHOLE
+        return not self.manifest.checksums and self._on_disk.shard == WHOLE
 
 
 def _fault(
-    manifest: ExpertManifest, layer: int, expert: int, file: FileIO, piece: memoryview
+    manifest: Manifest, layer: int, expert: int, file: FileIO, piece: memoryview
 ) -> str | None:
-    """What is wrong with the record at which `file` stands. It is read through `piece`."""
+    """Says what is wrong with the file's next record. `piece` is the read buffer."""
     header, expected = file.read(HEADER_BYTES), manifest.header(layer, expert)
-    if isinstance(manifest, PackedManifest):
+    if manifest.checksums:
         checksum = 0
-        for left in range(manifest.layout.stride - HEADER_BYTES, 0, -len(piece)):
+        for left in range(manifest.record_stride - HEADER_BYTES, 0, -len(piece)):
             checksum = zlib.crc32(piece[: file.readinto(piece[:left])], checksum)
         if checksum != manifest.checksums[layer][expert]:
             return "wrong checksum"
@@ -179,11 +183,28 @@ def _find_manifest(folder: Path) -> Path:
     return path
 
 
-def read_manifest(folder: Path) -> Holding:
+def read_manifest(folder: Path) -> ShardManifest:
     path = _find_manifest(folder)
     if path.stat().st_size > protocol.MAX_EXPERT_MANIFEST:
         raise ValueError(f"{path} is over the limit of {protocol.MAX_EXPERT_MANIFEST} bytes")
     try:
-        return Holding.decode(path.read_text(encoding="utf-8-sig").encode())
+        return ShardManifest.decode(path.read_text(encoding="utf-8-sig").encode())
     except (PeerError, UnicodeDecodeError) as fault:
         raise ValueError(f"{path}: {fault}") from None
+
+
+def make_room_for_files(files: int, connections: int = _USUAL_CONNECTIONS) -> None:
+    """Raises the limit on open files, which a store of many layers can exceed.
+
+    It needs room for `files` more, and asks for twice that, since verbs open each again to map it.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    in_use = len(os.listdir("/proc/self/fd"))
+    wanted = in_use + 2 * files + connections + _SPARE_FILES
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
+    if hard < in_use + files + _SPARE_FILES:
+        raise OSError(
+            f"slotwise keeps {files} files open, and this process may open {hard}: "
+            f"start it under `ulimit -n {wanted}` or more"
+        )

@@ -1,16 +1,35 @@
-"""The manifests of the expert tier: our two formats, and upstream's for NVFP4."""
+"""What an expert store holds: its sizes, its quantisation scheme and the layout of a record.
 
-from functools import cached_property
+A *record* is one expert's weights as one run of bytes. The same bytes lie in the store's files
+(expert_store.py), cross the network, and fill a slot on the GPU. Next, `ExpertClient` in
+rdma/client/expert_client.py reads records from a server into registered memory.
+
+`manifest.json` has three formats, which docs/formats.md describes. Each decodes to a `Manifest`.
+"""
+
+import struct
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import asdict
 
 from slotwise.rdma import protocol
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.store import records
-from slotwise.rdma.store.records import PACKED_HEADER, PACKED_MAGIC, Field, RecordLayout
-from slotwise.rdma.store.schemes import DENSE, PROJECTIONS, DenseDtype, Scheme
+from slotwise.rdma.store.records import (
+    DENSE,
+    HEADER_BYTES,
+    PROJECTIONS,
+    U32,
+    DenseDtype,
+    Field,
+    RecordLayout,
+    Scheme,
+    Size,
+    fields_layout,
+    nvfp4_layout,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -19,28 +38,104 @@ FORMAT = "slotwise-experts"
 MAX_EXPERTS = 1 << 16
 MAX_RECORD_BYTES = 1 << 31
 
-U32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
-Size = Annotated[int, Meta(ge=1, lt=1 << 32)]
+_HEADER = struct.Struct("<4s6I")  # magic, version, layer, expert, inter, hidden, checksum
+_NVFP4_HEADER = struct.Struct("<4s3I")  # magic, version, layer, expert; the rest is not checked
+
 LayerCount = Annotated[int, Meta(ge=1, le=protocol.MAX_REGIONS)]
 ExpertCount = Annotated[int, Meta(ge=1, le=MAX_EXPERTS)]
 
 
 class SourceDigests(msgspec.Struct, frozen=True):
-    """Of every byte of the checkpoint's tensors: the store's, and those that are no expert's."""
+    """Digests of the checkpoint that was packed: of the packed experts, and of the non-experts."""
 
     experts: str
     others: str
 
 
-class PackedManifest(msgspec.Struct, frozen=True, dict=True, kw_only=True):
-    """A store that `pack` made. It lacks keys that an upstream client needs, on purpose."""
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The manifest of a store in any format. A key that the format lacks has its default."""
+
+    num_moe_layers: int
+    num_experts: int
+    inter: int
+    hidden: int
+    moe_layer_to_model_layer: list[int]
+    scheme: Scheme
+    layout: RecordLayout
+    document: dict[str, Any] = field(repr=False)  # the format's own keys, which a server sends
+
+    # Only a store from `pack` has these.
+    format: str = ""
+    format_version: int | None = None
+    model: str = ""
+    revision: str | None = None
+    dtype: str = ""
+    file_tag: str = ""
+    checksums: list[list[int]] = field(default_factory=list)  # by layer and expert
+    source_tensors: list[str] = field(default_factory=list)
+    source_interleaved: bool = False
+    source_digests: SourceDigests | None = None
+    base_fingerprint: str = ""
+    fingerprint: str = ""
+    fingerprint_experts: int = 0
+
+    # Only Metrale's NVFP4 store has these.
+    version: int | None = None
+    group_size: int = 0
+    sub_align: int = 0
+    fs_block_size: int = 0
+    record_raw_bytes: int = 0
+    file_template: str = ""
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether `pack` made the store. Metrale's names no model and carries no checksums."""
+        return self.format == FORMAT
+
+    @property
+    def record_stride(self) -> int:
+        return self.layout.stride
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return self.layout.fields
+
+    def file_name(self, layer: int) -> str:
+        tag = f".{self.file_tag}" if self.file_tag else ""
+        return f"experts_{layer:05}{tag}.xpr"
+
+    def header(self, layer: int, expert: int) -> bytes:
+        """The bytes with which this record must begin."""
+        if not self.checksums:
+            return _NVFP4_HEADER.pack(b"TRPX", 1, layer, expert)
+        rest = self.inter, self.hidden, self.checksums[layer][expert]
+        header = _HEADER.pack(b"SWXR", self.format_version, layer, expert, *rest)
+        return header.ljust(HEADER_BYTES, b"\0")
+
+    def weights(self, records: Any) -> dict[str, "torch.Tensor"]:
+        """Views of the matrices, scales and biases in `records`, named as `Scheme` names them."""
+        views = self.layout.views(records)
+        if self.is_packed:
+            views.pop("gate_up", None)
+            return views
+        weights = {}
+        for index, name in enumerate(PROJECTIONS):  # Metrale stores each matrix transposed.
+            weights[name] = views[f"{name}_packed"].mT
+            weights[f"{name}_scale"] = views[f"{name}_scale"].mT
+            weights[f"{name}_global_scale"] = views["weight_scale_2"][..., index : index + 1]
+        return weights
+
+
+class Format1(msgspec.Struct, frozen=True, kw_only=True):
+    """Gate, up and down matrices of floats. `pack` no longer writes this format."""
 
     format: str = FORMAT
-    format_version: int
+    format_version: int = 1
     model: str
     revision: str | None
     fingerprint: str
-    dtype: str
+    dtype: DenseDtype
     num_moe_layers: LayerCount
     num_experts: ExpertCount
     inter: Size
@@ -52,89 +147,50 @@ class PackedManifest(msgspec.Struct, frozen=True, dict=True, kw_only=True):
     checksums: list[list[U32]]
     source_digests: SourceDigests | None = None
 
-    def __post_init__(self) -> None:
-        _check_stride(self.layout)
-        if self.record_stride != self.layout.stride:
-            raise ValueError(f"record_stride is {self.record_stride}, not {self.layout.stride}")
+    def to_manifest(self) -> Manifest:
+        wide, tall = (
+            (self.dtype, (self.inter, self.hidden)),
+            (self.dtype, (self.hidden, self.inter)),
+        )
+        layout = fields_layout({"gate": wide, "up": wide, "down": tall})
+        return self._checked(
+            _manifest(self, layout, scheme=DENSE, base_fingerprint=self.fingerprint)
+        )
+
+    def _checked(self, manifest: Manifest) -> Manifest:
+        if self.record_stride != manifest.record_stride:
+            raise ValueError(f"record_stride is {self.record_stride}, not {manifest.record_stride}")
         if len(self.moe_layer_to_model_layer) != self.num_moe_layers:
             raise ValueError("moe_layer_to_model_layer must have one entry for each MoE layer")
         if [len(row) for row in self.checksums] != [self.num_experts] * self.num_moe_layers:
             raise ValueError("checksums must have one entry for each layer and expert")
-
-    @property
-    def layout(self) -> RecordLayout:
-        raise NotImplementedError
-
-    def weights(self, records: Any) -> dict[str, "torch.Tensor"]:
-        """Views of the matrices, scales and biases in `records`, named as `Scheme` names them."""
-        views = self.layout.views(records)
-        views.pop("gate_up", None)
-        return views
-
-    def file_name(self, layer: int) -> str:
-        return f"experts_{layer:05}.{self.file_tag}.xpr"
-
-    def header(self, layer: int, expert: int) -> bytes:
-        """The bytes with which this record must begin."""
-        return self.header_with(layer, expert, self.checksums[layer][expert])
-
-    def header_with(self, layer: int, expert: int, checksum: int) -> bytes:
-        sizes = self.inter, self.hidden
-        fields = PACKED_MAGIC, self.format_version, layer, expert, *sizes, checksum
-        return PACKED_HEADER.pack(*fields).ljust(records.HEADER_BYTES, b"\0")
+        return manifest
 
 
-class DenseManifest(PackedManifest, frozen=True, kw_only=True):
-    """Format 1, which `pack` no longer writes: gate, up and down matrices of floats."""
+class Format2(Format1, frozen=True, kw_only=True):
+    """Named fields, which may be quantised, and may have biases or no gate.
 
-    format_version: int = 1
-    dtype: DenseDtype
-
-    @property
-    def scheme(self) -> Scheme:
-        return DENSE
-
-    @property
-    def base_fingerprint(self) -> str:
-        return self.fingerprint
-
-    @cached_property
-    def layout(self) -> RecordLayout:
-        wide, tall = (self.inter, self.hidden), (self.hidden, self.inter)
-        shapes = {"gate": wide, "up": wide, "down": tall}
-        return records.fields_layout({name: (self.dtype, at) for name, at in shapes.items()})
-
-
-class StatedField(msgspec.Struct, frozen=True):
-    offset: U32
-    dtype: str
-    shape: tuple[Size, ...]
-
-
-class FieldsManifest(PackedManifest, frozen=True, kw_only=True):
-    """Format 2: named fields, which may be quantised, and may have biases or no gate."""
+    Our formats lack `version` and `group_size`, so that Metrale's client cannot misread them.
+    """
 
     format_version: int = 2
+    dtype: str  # type: ignore[assignment]
     scheme: Scheme
-    fields: dict[str, StatedField]
+    fields: dict[str, Field]
     source_interleaved: bool = False
     base_fingerprint: str
     fingerprint_experts: Annotated[int, Meta(ge=0, le=MAX_EXPERTS)]
 
-    def __post_init__(self) -> None:
+    def to_manifest(self) -> Manifest:
         shapes = {name: (field.dtype, field.shape) for name, field in self.fields.items()}
         self.scheme.check_fields(shapes, self.inter, self.hidden)
-        self.layout.check_spacing()
-        super().__post_init__()
-
-    @cached_property
-    def layout(self) -> RecordLayout:
-        fields = {name: Field(at.offset, at.dtype, at.shape) for name, at in self.fields.items()}
-        return RecordLayout(self.record_stride, fields)
+        layout = RecordLayout(self.record_stride, self.fields)
+        layout.check_spacing()
+        return self._checked(_manifest(self, layout))
 
 
-class Nvfp4Manifest(msgspec.Struct, frozen=True, dict=True):
-    """Upstream's manifest, with its keys in upstream's order."""
+class MetraleFormat(msgspec.Struct, frozen=True):
+    """The manifest of Metrale Engine's NVFP4 store, with its keys in Metrale's order."""
 
     version: Literal[1]
     num_moe_layers: LayerCount
@@ -144,65 +200,45 @@ class Nvfp4Manifest(msgspec.Struct, frozen=True, dict=True):
     group_size: Size
     sub_align: Size
     fs_block_size: Size
-    record_stride: int  # upstream recomputes this and the next, and so does `layout`
+    record_stride: int  # Metrale ignores this key and the next, and so do we.
     record_raw_bytes: int
     file_template: str
     moe_layer_to_model_layer: list[U32]
 
-    def __post_init__(self) -> None:
+    def to_manifest(self) -> Manifest:
         if self.sub_align.bit_count() != 1:
             raise ValueError(f"sub_align is {self.sub_align}, not a power of two")
-        _check_stride(self.layout)
-
-    @cached_property
-    def layout(self) -> RecordLayout:
-        return records.nvfp4_layout(
-            self.inter, self.hidden, self.group_size, self.sub_align, self.fs_block_size
-        )
-
-    @property
-    def scheme(self) -> Scheme:
-        return Scheme("nvfp4", (1, self.group_size))
-
-    def weights(self, records: Any) -> dict[str, "torch.Tensor"]:
-        """As a packed store's, but each matrix is a transposed view."""
-        views, weights = self.layout.views(records), {}
-        for index, name in enumerate(PROJECTIONS):
-            weights[name] = views[f"{name}_packed"].mT
-            weights[f"{name}_scale"] = views[f"{name}_scale"].mT
-            weights[f"{name}_global_scale"] = views["weight_scale_2"][..., index : index + 1]
-        return weights
-
-    def file_name(self, layer: int) -> str:
-        return f"experts_{layer:05}.xpr"
-
-    def header(self, layer: int, expert: int) -> bytes:
-        """The bytes with which this record must begin."""
-        return records.NVFP4_HEADER.pack(records.NVFP4_MAGIC, 1, layer, expert)
+        sizes = self.inter, self.hidden, self.group_size, self.sub_align, self.fs_block_size
+        return _manifest(self, nvfp4_layout(*sizes), scheme=Scheme("nvfp4", (1, self.group_size)))
 
 
-StoreManifest = DenseManifest | FieldsManifest
-ExpertManifest = StoreManifest | Nvfp4Manifest
+def _manifest(stated: msgspec.Struct, layout: RecordLayout, **implied: Any) -> Manifest:
+    if (stride := layout.stride) > MAX_RECORD_BYTES:
+        raise ValueError(f"a record of {stride} bytes is over the limit of {MAX_RECORD_BYTES}")
+    document = asdict(stated)
+    keys = {key: value for key, value in document.items() if key not in ("record_stride", "fields")}
+    return Manifest(layout=layout, document=document, **keys, **implied)
 
 
-class _Kind(msgspec.Struct):
+class FormatKeys(msgspec.Struct):
+    """The keys that say how to decode the rest."""
+
     format: object = None
     format_version: object = None
 
 
-def decode_expert_manifest(data: bytes) -> ExpertManifest:
-    kind = protocol.decode_json(data, _Kind)
-    if kind.format != FORMAT:
-        return protocol.decode_json(data, Nvfp4Manifest)
-    if kind.format_version == 1:
-        return protocol.decode_json(data, DenseManifest)
-    if kind.format_version == 2:
-        return protocol.decode_json(data, FieldsManifest)
-    raise PeerError(
-        f"the store has format version {kind.format_version!r}, and this slotwise reads 1 and 2"
-    )
-
-
-def _check_stride(layout: RecordLayout) -> None:
-    if (stride := layout.stride) > MAX_RECORD_BYTES:
-        raise ValueError(f"a record of {stride} bytes is over the limit of {MAX_RECORD_BYTES}")
+def decode_expert_manifest(data: bytes) -> Manifest:
+    keys = protocol.decode_json(data, FormatKeys)
+    decoder: type[Format1 | MetraleFormat]
+    if keys.format != FORMAT:
+        decoder = MetraleFormat
+    elif keys.format_version in (1, 2):
+        decoder = Format1 if keys.format_version == 1 else Format2
+    else:
+        raise PeerError(
+            f"the store has format version {keys.format_version!r}, and this slotwise reads 1 and 2"
+        )
+    try:
+        return protocol.decode_json(data, decoder).to_manifest()
+    except ValueError as fault:
+        raise PeerError(f"the manifest is not valid: {fault}") from None

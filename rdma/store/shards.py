@@ -1,23 +1,17 @@
 """A store cut by expert, and the manifest that says which part a server or a folder holds."""
 
-import hashlib
-import os
 import re
-from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import msgspec
 
 from slotwise.rdma import protocol
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.store.manifest import FORMAT, ExpertManifest, decode_expert_manifest
-
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
+from slotwise.rdma.store.manifest import FORMAT, FormatKeys, Manifest, decode_expert_manifest
 
 
 class Shard(NamedTuple):
-    """Part `number` of `parts`: the same run of experts in every layer, so one span of each file.
+    """Part `number` of `parts`. It has the same experts in every layer, so one span of each file.
 
     >>> [Shard(number, 3).experts(8) for number in range(3)]
     [range(0, 2), range(2, 5), range(5, 8)]
@@ -47,10 +41,13 @@ class Shard(NamedTuple):
 WHOLE = Shard(0, 1)
 
 
-class Holding(NamedTuple):
-    """Where the manifest has no checksums, `digest` and `checksums` are the whole store's."""
+class ShardManifest(NamedTuple):
+    """What a server sends, and what a folder's `manifest.json` holds: a store, or a shard of one.
 
-    manifest: ExpertManifest
+    If the store carries no checksums, `digest` and `checksums` are those of the whole store.
+    """
+
+    manifest: Manifest
     shard: Shard = WHOLE
     digest: str = ""
     checksums: bytes = b""
@@ -60,7 +57,7 @@ class Holding(NamedTuple):
         return self.shard.experts(self.manifest.num_experts)
 
     def encode(self) -> bytes:
-        store = msgspec.json.encode(self.manifest)
+        store = msgspec.json.encode(self.manifest.document)
         if self.shard == WHOLE:
             return store
         return msgspec.json.encode(
@@ -77,38 +74,23 @@ class Holding(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        version = protocol.decode_json(data, _Versioned).format_version
+        version = protocol.decode_json(data, FormatKeys).format_version
         if not (isinstance(version, str) and version.startswith("shard ")):
             return cls(decode_expert_manifest(data))
-        stated = protocol.decode_json(data, _ShardManifest)
+        stated = protocol.decode_json(data, _ShardFormat)
         manifest = decode_expert_manifest(bytes(stated.store))
         try:
             shard = Shard.parse(version.removeprefix("shard "))
-            holding = cls(manifest, shard, stated.digest, stated.checksums)
-            if holding.experts != range(*stated.experts):
+            decoded = cls(manifest, shard, stated.digest, stated.checksums)
+            if decoded.experts != range(*stated.experts):
                 raise ValueError(f"{version} does not hold the experts {list(stated.experts)}")
         except ValueError as fault:
             raise PeerError(f"the manifest is not valid: {fault}") from None
-        return holding
+        return decoded
 
 
-class _Versioned(msgspec.Struct):
-    format_version: object = None
-
-
-class _ShardManifest(msgspec.Struct):
+class _ShardFormat(msgspec.Struct):
     experts: tuple[int, int]
     digest: str
     store: msgspec.Raw
     checksums: bytes = b""
-
-
-def sample_digest(paths: Iterable[Path]) -> str:
-    """The protocol's `digest`, by which servers that offer no checksums are compared."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            for sample in range(_SAMPLES):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, sample * size // _SAMPLES))
-    return digest.hexdigest()[:16]

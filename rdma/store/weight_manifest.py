@@ -1,4 +1,4 @@
-"""The manifest of the weight and LoRA tiers."""
+"""The manifest that a weight server sends for a model or a LoRA adapter."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from slotwise.rdma import protocol
-from slotwise.rdma.dtypes import DTYPES
+from slotwise.rdma.arrays import DTYPES
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
@@ -63,7 +63,7 @@ class Source(msgspec.Struct, frozen=True):
 
 
 class WeightManifest(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Upstream's keys, in upstream's order, and one of ours."""
+    """Metrale Engine's keys, in its order, and one of ours."""
 
     version: Literal[1]
     model_id: str

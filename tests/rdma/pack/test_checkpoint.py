@@ -8,8 +8,7 @@ import zlib
 
 import pytest
 
-from slotwise.rdma.pack.checkpoint import Checkpoint
-from slotwise.rdma.pack.model_config import ModelConfig
+from slotwise.rdma.pack.checkpoint import Checkpoint, ModelConfig
 from slotwise.rdma.store.checksums import BLOCK_BYTES
 from tests.rdma import samples
 

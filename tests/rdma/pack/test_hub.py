@@ -7,8 +7,7 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save_file
 
-from slotwise.rdma.pack.checkpoint import Checkpoint, folder_stamp
-from slotwise.rdma.pack.hub import model_folder
+from slotwise.rdma.pack.checkpoint import Checkpoint, folder_stamp, model_folder
 from tests.mock_hub import COMMIT, mock_hub
 
 INDEX = "model.safetensors.index.json"

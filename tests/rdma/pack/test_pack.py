@@ -61,7 +61,7 @@ def differing_expert(manifest, model):
 
     def read(name, rows):
         rows_read.append(name)
-        return checkpoint.read(checkpoint.tensors[name].rows(rows))
+        return checkpoint.read_rows(name, rows)
 
     experts = find_experts(checkpoint.name, checkpoint.tensors)
     return provenance.differing_expert(manifest, experts, read), len(rows_read)
@@ -77,7 +77,7 @@ def test_a_store_that_the_first_pack_wrote_opens_and_is_known_for_its_models():
             for role in ("gate", "up", "down"):
                 field = client.manifest.layout.fields[role]
                 name = f"model.layers.{layer + 1}.mlp.experts.{expert}.{role}_proj.weight"
-                assert record[field.offset : field.end] == model.read(model.tensors[name])
+                assert record[field.offset : field.end] == model.read_rows(name)
 
 
 def test_a_store_is_compared_with_its_model_by_every_record(tmp_path):

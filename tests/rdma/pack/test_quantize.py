@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from slotwise.kernels.moe.unpack import Matrices, expand
-from slotwise.rdma.arrays import Array
-from slotwise.rdma.dtypes import DTYPES
+from slotwise.rdma.arrays import DTYPES, Array
 from slotwise.rdma.pack.quantize import SCHEMES, e4m3_codes, quantize
 
 
