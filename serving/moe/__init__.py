@@ -1,1 +1,5 @@
-"""`load_model`: resident and streamed experts, weights from a server, and LoRA adapters."""
+"""Mixture-of-experts layers, and `load_model` and `load_adapter`, which read from servers.
+
+An expert's path: rdma/store/manifest.py, rdma/client/expert_client.py,
+rdma/expert_cache/cache.py, cached_experts.py here, and kernels/moe/fused_moe.py.
+"""

@@ -1,36 +1,177 @@
-"""MoE layers computed on the slots of an expert cache. This knows nothing of transformers."""
+"""Computes MoE layers on the slots of an expert cache, for transformers and for vLLM.
+
+`CachedExperts.run` reads a layer's routing back and gives it to `ExpertCache.visit`, which
+answers with waves of `{expert: slot}` as records arrive. Each wave goes next to `fused_moe`, in
+kernels/moe/fused_moe.py, which reads the weights in place through views of the slots.
+"""
 
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.functional import linear
 
 from slotwise.kernels.launch import ceil_div, choose
 from slotwise.kernels.moe.activation import Activate
-from slotwise.kernels.moe.fused_moe import Experts, LayerPass, LayerPassTorch, linear_torch
-from slotwise.kernels.moe.int4_cpu import can_repack, linear_repacked, repack
+from slotwise.kernels.moe.fused_moe import Experts, Wave, fused_moe
+from slotwise.kernels.moe.int4_cpu import can_repack, repack
 from slotwise.kernels.moe.unpack import Matrices
 from slotwise.kvcache.sizes import free_memory, parse_size
 from slotwise.rdma import ExpertCache, ExpertClient
-from slotwise.rdma.client.expert_client import Key
 from slotwise.rdma.expert_cache.cache import Counters
-from slotwise.rdma.store.manifest import ExpertManifest
+from slotwise.rdma.store.manifest import Manifest
 
 
 class Guess(NamedTuple):
+    """The experts that a later layer will probably use, which are prefetched."""
+
     layer: int
     experts: torch.Tensor  # [tokens, any number], each token's best first
 
 
+class CachedExperts:
+    """A store's layers, computed in `dtype` on a cache of `slots` records.
+
+    On a CPU, a `dtype` other than a dense store's converts an expert at each use, which is slow.
+    """
+
+    def __init__(
+        self,
+        client: ExpertClient,
+        slots: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        kernels: str = "auto",
+    ) -> None:
+        manifest, kernels = client.manifest, choose(kernels, device)
+        if dtype == torch.float64:
+            kernels = "torch"
+        is_bf16_on_cpu = (kernels, device.type, dtype) == ("torch", "cpu", torch.bfloat16)
+        repacked = is_bf16_on_cpu and _suits_cpu_kernel(manifest)
+        prepare = partial(_repack_record, manifest) if repacked else None
+        self.slots = slots
+        self.record_bytes = client.record_stride
+        self._num_experts = manifest.num_experts
+        self._cache = ExpertCache(client, slots, device, prepare=prepare)
+        self._experts = replace(experts_in(manifest, self._cache.records), repacked=repacked)
+        self._fused_moe = fused_moe.using(kernels)
+
+    def counters(self) -> Counters:
+        """Running totals of uses, reads and demand misses, over prefill and decode alike."""
+        return self._cache.counters()
+
+    def run(
+        self,
+        layer: int,
+        states: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        activation: Activate,
+        guess: Guess | None = None,
+    ) -> torch.Tensor:
+        """`states` is `[tokens, hidden]`, and the routing is `[tokens, top_k]`.
+
+        `layer` is an index among the store's layers. An expert of -1 is padding.
+        """
+
+        def for_each_wave(compute: Callable[[Wave], None]) -> None:
+            uses, guesses = self._read_routing(topk_ids, guess)
+            self._cache.visit(layer, uses, compute, guesses)
+
+        experts = self._experts, self._num_experts
+        return self._fused_moe(states, topk_ids, topk_weights, *experts, activation, for_each_wave)
+
+    def _read_routing(
+        self, topk_ids: torch.Tensor, guess: Guess | None
+    ) -> tuple[dict[int, int], list[tuple[int, int]]]:
+        """Each chosen expert's number of tokens, and what to prefetch, in one read-back."""
+        top_k = topk_ids.shape[1]
+        both = torch.cat([topk_ids, guess.experts], dim=1) if guess else topk_ids
+        self._cache.poll()  # This starts copies to the GPU, which then run while we wait for it.
+        routing = both.cpu().numpy()
+        experts, counts = np.unique(routing[:, :top_k], return_counts=True)
+        uses = dict(zip(experts.tolist(), counts.tolist(), strict=True))
+        uses.pop(-1, None)
+        best_first = dict.fromkeys(routing[:, top_k:].T.ravel().tolist())
+        return uses, [(guess.layer, expert) for expert in best_first] if guess else []
+
+
+def experts_in(manifest: Manifest, records: torch.Tensor) -> Experts:
+    """Views of the matrices in `records`, a uint8 tensor `[..., record_stride]`."""
+    fields, scheme = manifest.weights(records), manifest.scheme
+
+    def matrices(name: str) -> Matrices:
+        scale, zero, global_scale, bias = (
+            fields.get(f"{name}_{part}") for part in ("scale", "zero", "global_scale", "bias")
+        )
+        block = scheme.block or (1, 1)
+        return Matrices(fields[name], scheme.name, scale, block, zero, global_scale, bias)
+
+    return Experts(matrices("gate") if "gate" in fields else None, matrices("up"), matrices("down"))
+
+
+def predict_next_experts(
+    states: torch.Tensor,
+    layer: int,
+    router: torch.Tensor,
+    top_k: int,
+    rank: int = 0,
+    ranks: int = 1,
+) -> Guess:
+    """Applies the next layer's `router`, `[experts, hidden]`, to this layer's input.
+
+    The residual stream changes slowly, so that input can stand in for the next layer's. Guesses
+    two layers ahead are worse, and hold their slots twice as long. With several ranks, each
+    predicts only among its own experts, those with `expert % ranks == rank`.
+    """
+    own = router if ranks == 1 else router[rank::ranks]
+    width = guess_width(ceil_div(top_k, ranks), len(own))
+    best = linear(states.to(own.dtype), own).topk(width).indices
+    return Guess(layer, best if ranks == 1 else best * ranks + rank)
+
+
 def guess_width(top_k: int, num_experts: int) -> int:
-    """How many of the next router's best experts to prefetch for a token that will use `top_k`."""
+    """How many of the next router's best experts to prefetch for a token that will use `top_k`.
+
+    This keeps both misses and wasted reads low on Granite's routing (bench/moe/test_policy.py).
+    """
     return min(top_k + top_k // 8, num_experts)
 
 
+class ExpertShape(NamedTuple):
+    """What a store and an MoE layer must agree on."""
+
+    experts: int
+    hidden: int
+    intermediate: int
+    gated: bool
+    biased: bool
+
+
+def check_store_fits(
+    store: Manifest, layer: int | None, shape: ExpertShape, mismatch: str, name: str = ""
+) -> int:
+    """Returns the store's index of the model's `layer`, or raises ValueError.
+
+    The error begins with `mismatch`, and calls the layer `name` if that is given.
+    """
+    name = name or f"layer {layer}"
+    gated = any(field.startswith("gate") for field in store.fields)
+    biased = any(field.endswith("_bias") for field in store.fields)
+    stored = ExpertShape(store.num_experts, store.hidden, store.inter, gated, biased)
+    for key, theirs, ours in zip(ExpertShape._fields, stored, shape, strict=True):
+        if theirs != ours:
+            raise ValueError(f"{mismatch}: its shape has {key}={theirs}, and {name} {ours}")
+    if layer not in store.moe_layer_to_model_layer:
+        raise ValueError(f"{mismatch}: it has nothing for {name}")
+    return store.moe_layer_to_model_layer.index(layer)
+
+
 def count_slots(size: int | str, client: ExpertClient, top_k: int, device: torch.device) -> int:
-    """The records that fit in `size`. A percentage is a share of the store."""
+    """How many records fit in `size`. A percentage is a share of the store."""
     stride = client.record_stride
     records = client.manifest.num_moe_layers * client.manifest.num_experts
     try:
@@ -49,88 +190,11 @@ def count_slots(size: int | str, client: ExpertClient, top_k: int, device: torch
     return slots
 
 
-def experts_in(manifest: ExpertManifest, records: torch.Tensor) -> Experts:
-    """Views of the matrices in `records`, a uint8 tensor `[..., record_stride]`."""
-    fields, scheme = manifest.weights(records), manifest.scheme
-
-    def matrices(name: str) -> Matrices:
-        scale, zero, global_scale, bias = (
-            fields.get(f"{name}_{part}") for part in ("scale", "zero", "global_scale", "bias")
-        )
-        block = scheme.block or (1, 1)
-        return Matrices(fields[name], scheme.name, scale, block, zero, global_scale, bias)
-
-    return Experts(matrices("gate") if "gate" in fields else None, matrices("up"), matrices("down"))
+def _suits_cpu_kernel(manifest: Manifest) -> bool:
+    record = torch.empty(manifest.record_stride, dtype=torch.uint8, device="meta")
+    return all(map(can_repack, filter(None, experts_in(manifest, record))))
 
 
-class CachedExperts:
-    """A store's layers, computed in `dtype` on a cache of `slots` records."""
-
-    def __init__(
-        self,
-        client: ExpertClient,
-        slots: int,
-        device: torch.device,
-        dtype: torch.dtype,
-        kernels: str = "auto",
-    ) -> None:
-        manifest = client.manifest
-        in_triton = choose(kernels, device) == "triton" and dtype != torch.float64
-        in_bf16_on_cpu = not in_triton and device.type == "cpu" and dtype == torch.bfloat16
-        repacks = in_bf16_on_cpu and _suits_cpu_kernel(manifest)
-        prepare = partial(_repack_record, manifest) if repacks else None
-        self.slots = slots
-        self.record_bytes = client.record_stride
-        self._num_experts = manifest.num_experts
-        self._cache = ExpertCache(client, slots, device, prepare=prepare)
-        self._experts = experts_in(manifest, self._cache.records)
-        self._start_pass: Callable[..., LayerPass | LayerPassTorch] = LayerPass
-        if not in_triton:
-            linear = linear_repacked if repacks else linear_torch
-            self._start_pass = partial(LayerPassTorch, linear=linear, at=cache(self._experts.at))
-
-    def counters(self) -> Counters:
-        """Running totals of uses, reads and demand misses, over prefill and decode alike."""
-        return self._cache.counters()
-
-    def run(
-        self,
-        layer: int,
-        states: torch.Tensor,
-        chosen: torch.Tensor,
-        weights: torch.Tensor,
-        activation: Activate,
-        guess: Guess | None = None,
-    ) -> torch.Tensor:
-        """`states` is `[tokens, hidden]`; `chosen` and `weights` are `[tokens, top_k]`.
-
-        `layer` counts the store's layers. An expert of -1 is padding. `guess` is prefetched.
-        """
-        work = self._start_pass(states, chosen, self._num_experts, self._experts, activation)
-        uses, guesses = self._read_routing(chosen, guess)
-        self._cache.visit(layer, uses, work.run, guesses)
-        return work.sum(weights)
-
-    def _read_routing(
-        self, chosen: torch.Tensor, guess: Guess | None
-    ) -> tuple[dict[int, int], list[Key]]:
-        """Each chosen expert's number of tokens, and what to prefetch, in one read-back."""
-        top_k = chosen.shape[1]
-        both = torch.cat([chosen, guess.experts], dim=1) if guess else chosen
-        self._cache.poll()  # so that copies to a GPU run while we wait for it
-        routing = both.cpu().numpy()
-        experts, counts = np.unique(routing[:, :top_k], return_counts=True)
-        uses = dict(zip(experts.tolist(), counts.tolist(), strict=True))
-        uses.pop(-1, None)
-        best_first = dict.fromkeys(routing[:, top_k:].T.ravel().tolist())
-        return uses, [(guess.layer, expert) for expert in best_first] if guess else []
-
-
-def _suits_cpu_kernel(manifest: ExpertManifest) -> bool:
-    outline = torch.empty(manifest.layout.stride, dtype=torch.uint8, device="meta")
-    return all(map(can_repack, filter(None, experts_in(manifest, outline))))
-
-
-def _repack_record(manifest: ExpertManifest, record: torch.Tensor) -> None:
+def _repack_record(manifest: Manifest, record: torch.Tensor) -> None:
     for matrix in filter(None, experts_in(manifest, record)):
         repack(matrix)

@@ -1,4 +1,4 @@
-"""Expands a checkpoint's quantised tensors to floats, for the layers that transformers runs."""
+"""Dequantises a checkpoint's tensors, for the layers that transformers runs as floats."""
 
 import re
 from collections.abc import Mapping
@@ -8,16 +8,18 @@ import numpy as np
 import torch
 
 from slotwise.kernels.moe.unpack import Matrices, expand
-from slotwise.rdma.arrays import Array
-from slotwise.rdma.buffers import as_bytes
-from slotwise.rdma.dtypes import DTYPES
-from slotwise.rdma.pack.forms import ACTIVATION_SCALES, Mxfp4Blocks
-from slotwise.rdma.pack.quant_formats import PLAIN, Shipped
+from slotwise.rdma.arrays import DTYPES, Array, as_bytes
+from slotwise.rdma.pack.quant_formats import (
+    ACTIVATION_SCALES,
+    UNQUANTIZED,
+    Mxfp4Blocks,
+    QuantFormat,
+)
 from slotwise.rdma.store.weight_manifest import TensorInfo
 from slotwise.serving.errors import UnsupportedFeature
 
 _QUANTISED_ONLY = "packed|blocks|scales|scale|scale_2|global_scale|shape|zero_point|g_idx"
-# `stem` is the tensor's name once expanded: a layer's `weight`, or a stack of experts.
+# `stem` is the tensor's name once dequantised: a layer's `weight`, or a stack of experts.
 _COMPANION = re.compile(
     rf"(?P<stem>.*\.weight|.*\.experts\.\w+?_proj)(?:_weight)?_(?P<suffix>{_QUANTISED_ONLY})(?:_inv)?"
 )
@@ -28,24 +30,24 @@ _SMOOTHING = re.compile(r".*\.(?:scales|pre_quant_scale)")
 _UNUSED = re.compile(rf".*(?:\.|_proj_)(?:{'|'.join(ACTIVATION_SCALES)})")
 
 
-def expand_in_place(
+def dequantize_in_place(
     tensors: dict[str, torch.Tensor],
     infos: Mapping[str, TensorInfo],
-    shipped: Shipped,
+    quant: QuantFormat,
     dtype: torch.dtype,
 ) -> list[str]:
-    """Leaves out what is in none of the forms shipped, and says why: the model may not need it."""
+    """Drops each matrix that fits no layout, and returns the reasons: it may not be needed."""
     faults = []
-    for stem, names in _quantised(tensors, shipped).items():
+    for stem, names in _find_quantized(tensors, quant).items():
         arrays = {
             suffix: Array.of(as_bytes(tensors.pop(name)), infos[name].dtype, infos[name].shape)
             for suffix, name in names.items()
         }
         try:
-            tensors[stem] = _expanded(arrays, shipped, dtype)
+            tensors[stem] = _dequantize(arrays, quant, dtype)
         except ValueError as fault:
             faults.append(f"cannot expand {stem!r}: {fault}")
-    for name in list(tensors) if shipped != PLAIN else ():
+    for name in list(tensors) if quant != UNQUANTIZED else ():
         if _UNUSED.fullmatch(name):
             del tensors[name]
         elif _SMOOTHING.fullmatch(name):
@@ -53,12 +55,14 @@ def expand_in_place(
     return faults
 
 
-def _quantised(tensors: Mapping[str, torch.Tensor], shipped: Shipped) -> dict[str, dict[str, str]]:
+def _find_quantized(
+    tensors: Mapping[str, torch.Tensor], quant: QuantFormat
+) -> dict[str, dict[str, str]]:
     """Each quantised matrix's tensors, by suffix. Codes that have lost their scales count."""
     found: dict[str, dict[str, str]] = {}
     for name, tensor in tensors.items():
         layer, _, leaf = name.rpartition(".")
-        is_codes = tensor.itemsize == 1 and shipped != PLAIN
+        is_codes = tensor.itemsize == 1 and quant != UNQUANTIZED
         if match := _COMPANION.fullmatch(name):
             found.setdefault(match["stem"], {})[match["suffix"]] = name
         elif is_codes and leaf.endswith("_proj"):
@@ -69,47 +73,47 @@ def _quantised(tensors: Mapping[str, torch.Tensor], shipped: Shipped) -> dict[st
     return {stem: names | ({"": stem} if stem in tensors else {}) for stem, names in found.items()}
 
 
-def _expanded(arrays: dict[str, Array], shipped: Shipped, dtype: torch.dtype) -> torch.Tensor:
-    form = shipped.forms_of({suffix: array.dtype for suffix, array in arrays.items()})[0]
-    codes = arrays[form.codes].bits
-    if codes.ndim == form.code_dims:
-        return _matrix(arrays, shipped).to(dtype)
-    if codes.ndim != form.code_dims + 1:
+def _dequantize(arrays: dict[str, Array], quant: QuantFormat, dtype: torch.dtype) -> torch.Tensor:
+    layout = quant.layouts_of({suffix: array.dtype for suffix, array in arrays.items()})[0]
+    codes = arrays[layout.codes].bits
+    if codes.ndim == layout.code_dims:
+        return _matrix(arrays, quant).to(dtype)
+    if codes.ndim != layout.code_dims + 1:
         raise ValueError(f"it is neither a matrix nor a stack of them, but {list(codes.shape)}")
     is_square = codes.shape[1] == codes.shape[2]
     if is_square and "scale" in arrays and arrays["scale"].bits.shape == codes.shape[:2]:
         raise ValueError("it is square, so its scales could be of its rows or of its columns")
     experts = []
     for expert in range(len(codes)):
-        own = {suffix: _share(suffix, array, expert) for suffix, array in arrays.items()}
-        matrix = _either_way(own, shipped).to(dtype)
-        experts.append(matrix.T if isinstance(form, Mxfp4Blocks) else matrix)
+        own = {suffix: _expert_slice(suffix, array, expert) for suffix, array in arrays.items()}
+        matrix = _stacked_matrix(own, quant).to(dtype)
+        experts.append(matrix.T if isinstance(layout, Mxfp4Blocks) else matrix)
     return torch.stack(experts)
 
 
-def _share(suffix: str, stack: Array, expert: int) -> Array:
+def _expert_slice(suffix: str, stack: Array, expert: int) -> Array:
     if suffix == "shape" or stack.bits.size == 1:
         return stack
     if expert >= len(stack.bits):
         raise ValueError(f"its {suffix!r} is of only {len(stack.bits)} experts")
-    return stack.holding(np.asarray(stack.bits[expert]))
+    return stack.with_bits(np.asarray(stack.bits[expert]))
 
 
-def _either_way(arrays: dict[str, Array], shipped: Shipped) -> torch.Tensor:
+def _stacked_matrix(arrays: dict[str, Array], quant: QuantFormat) -> torch.Tensor:
     """Stacks made for `bmm` are `[K, N]`, and ModelOpt transposes their codes and scales."""
     try:
-        return _matrix(arrays, shipped)
+        return _matrix(arrays, quant)
     except ValueError:
         with suppress(ValueError):
-            return _matrix({s: array.transposed() for s, array in arrays.items()}, shipped).T
+            return _matrix({s: array.transposed() for s, array in arrays.items()}, quant).T
         raise
 
 
-def _matrix(arrays: dict[str, Array], shipped: Shipped) -> torch.Tensor:
-    scheme, fields = shipped.convert(arrays, "weight")
+def _matrix(arrays: dict[str, Array], quant: QuantFormat) -> torch.Tensor:
+    scheme, fields = quant.convert(arrays, "weight")
     rows, columns = fields[""].bits.shape
     shapes = {f"weight{key}": (array.dtype, array.bits.shape) for key, array in fields.items()}
-    scheme.check_matrix("weight", shapes, rows, columns * scheme.per_element)
+    scheme.check_matrix("weight", shapes, rows, columns * scheme.pack_factor)
     parts = {key.lstrip("_") or "weight": _tensor(array) for key, array in fields.items()}
     assert scheme.block
     return expand(Matrices(scheme=scheme.name, block=scheme.block, **parts))

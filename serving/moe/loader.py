@@ -1,42 +1,36 @@
-"""`load_model`: a transformers model on the paged cache, with its weights here or elsewhere."""
+"""`load_model`: a transformers model on the paged cache, with its weights here or on servers."""
 
 import os
 import warnings
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 import torch
+from huggingface_hub.errors import HFValidationError
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils import is_gptqmodel_available
 
-from slotwise.rdma.pack.checkpoint import Checkpoint
-from slotwise.rdma.pack.model_config import ModelConfig
+from slotwise.rdma import ExpertClient, ExpertServer
+from slotwise.rdma.pack.checkpoint import Checkpoint, ModelConfig
 from slotwise.rdma.pack.moe_tensors import is_expert_weight
-from slotwise.rdma.pack.quant_formats import PLAIN, Shipped, UnknownScheme, shipped_as
-from slotwise.rdma.transport.address import WEIGHT_PORT, Address, Addresses
+from slotwise.rdma.pack.quant_formats import (
+    UNQUANTIZED,
+    QuantFormat,
+    UnknownScheme,
+    from_quantization_config,
+)
+from slotwise.rdma.transport.address import EXPERT_PORT, WEIGHT_PORT, Address, Addresses
 from slotwise.serving.errors import UnsupportedFeature
-from slotwise.serving.hf.attachment import attach
+from slotwise.serving.hf.attach import attach
 from slotwise.serving.moe.cached_experts import count_slots
-from slotwise.serving.moe.expert_layers import (
-    experts_modules,
-    holds_experts,
-    place_layers,
-    ready_to_stream,
-)
-from slotwise.serving.moe.matching import require_own_store
-from slotwise.serving.moe.meta_model import Outline, auto_class_for, on_the_host
-from slotwise.serving.moe.sources import (
-    Connection,
-    config_folder,
-    expert_client,
-    finding,
-    load_config,
-    open_weights,
-)
-from slotwise.serving.moe.streamed_experts import StreamedExperts, stream_experts
+from slotwise.serving.moe.experts_modules import holds_experts, streamable_modules
+from slotwise.serving.moe.meta_model import MetaModel, auto_class_for, load_config
+from slotwise.serving.moe.sources import Connection, config_folder, open_weights, require_own_store
+from slotwise.serving.moe.streamed_experts import StreamedExperts, match_layers, stream_experts
 
 
 def load_model(
@@ -58,7 +52,7 @@ def load_model(
     connection:   `transport`, `timeout`, `rails` and `tls`, for all servers.
 
     A list of addresses, or text with commas between them, names shards and replicas in any order.
-    A model that we stream or expand stays on transformers' own cache, with a warning, if we
+    A model that we stream or dequantise stays on transformers' own cache, with a warning, if we
     refuse its attention.
     """
     if unknown := connection.keys() - Connection.__optional_keys__:
@@ -68,68 +62,52 @@ def load_model(
     if weights is not None:
         Address.parse_all(weights, WEIGHT_PORT, "weights")
     name, dtype, device = os.path.expanduser(name), _dtype(dtype), _device(device)
+    is_local = experts is None and weights is None
     # transformers asks the current card what it can run, and puts MXFP4 experts there for good.
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        return _load(name, experts, expert_cache, weights, dtype, device, revision, connection)
+    current_card = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with current_card, ExitStack() as on_failure:
+        folder = quant = None
+        # A local adapter has no config, and of other faults `from_pretrained` will tell.
+        with suppress(OSError, ValueError) if is_local else _wrap_hub_errors(name):
+            folder = config_folder(name, revision)
+        if folder and (experts is not None or should_dequantize(folder, device)):
+            quant = _quant_format(folder)
+        if not folder or (is_local and quant in (None, UNQUANTIZED)):
+            model = _from_pretrained(name, folder, revision, dtype)
+            attach(model.to(device))
+            return model
 
-
-def _load(
-    name: str,
-    experts: Addresses | os.PathLike[str] | None,
-    expert_cache: int | str,
-    weights: Addresses | None,
-    dtype: torch.dtype | str,
-    device: torch.device,
-    revision: str | None,
-    connection: Connection,
-) -> PreTrainedModel:
-    if experts is None and weights is None:
-        return _local_model(name, revision, dtype, device)
-
-    with finding(name):
-        folder = config_folder(name, revision)
-    if experts is None:
-        outline = Outline(name, folder, dtype, _ours_to_expand(folder, device))
-        with open_weights(weights, name, folder, **connection) as source:
-            model = outline.filled(source)
-        _attach_if_possible(model.to(device))
-        return model
-
-    outline = Outline(name, folder, dtype, _shipped(folder))
-    experts_modules(outline.model)  # its refusals need no connection
-    with ExitStack() as on_failure:
-        client = on_failure.enter_context(expert_client(experts, **connection))
-        layers = place_layers(outline.model, client.manifest)
-        top_k = getattr(outline.model.config.get_text_config(), "num_experts_per_tok", 1)
-        slots = count_slots(expert_cache, client, top_k, device)
-        with open_weights(weights, name, folder, **connection) as source:
-            require_own_store(client, f"the expert store at {experts}", source, folder)
-            model = outline.filled(source, hollow=[layer.path for layer in layers])
-        streamed = StreamedExperts(client, slots, device, on_failure.pop_all(), model.dtype)
-        on_failure.callback(streamed.close)
-        stream_experts(model, ready_to_stream(model, layers), streamed)
-        model.save_pretrained = partial(_save_without_experts, model)
-        _attach_if_possible(model.to(device))
+        meta = MetaModel(name, folder, dtype, quant)
+        if experts is None:
+            with open_weights(weights, name, folder, **connection) as source:
+                model = meta.load_weights(source)
+        else:
+            streamable_modules(meta.model)  # This refuses a model before we connect.
+            client = on_failure.enter_context(_connect(experts, **connection))
+            layers = match_layers(meta.model, client.manifest)
+            top_k = getattr(meta.model.config.get_text_config(), "num_experts_per_tok", 1)
+            slots = count_slots(expert_cache, client, top_k, device)
+            with open_weights(weights, name, folder, **connection) as source:
+                require_own_store(client, f"the expert store at {experts}", source, folder)
+                model = meta.load_weights(source, skip=layers)
+            streamed = StreamedExperts(client, slots, device, on_failure.pop_all(), model.dtype)
+            on_failure.callback(streamed.close)
+            stream_experts(model, layers, streamed)
+            model.save_pretrained = partial(_save_without_experts, model)
+        try:
+            attach(model.to(device))
+        except UnsupportedFeature as refusal:
+            warnings.warn(f"{refusal}. The model runs on transformers' own cache", stacklevel=2)
         on_failure.pop_all()
     return model
 
 
-def _local_model(
-    name: str, revision: str | None, dtype: torch.dtype | str, device: torch.device
+def _from_pretrained(
+    name: str, folder: Path | None, revision: str | None, dtype: torch.dtype | str
 ) -> Any:
-    auto_class: Any = AutoModelForCausalLM
-    folder = config = None
-    with suppress(OSError, ValueError):  # an adapter has none; of other faults transformers tells
-        folder = config_folder(name, revision)
-    if folder:
-        if (shipped := _ours_to_expand(folder, device)) not in (None, PLAIN):
-            with open_weights(None, name, folder) as source:
-                model = Outline(name, folder, dtype, shipped).filled(source)
-            _attach_if_possible(model.to(device), stacklevel=5)
-            return model
-        config = load_config(folder)
-        auto_class = auto_class_for(config)
-    with finding(name), on_the_host():
+    config = load_config(folder) if folder else None
+    auto_class = auto_class_for(config) if config else AutoModelForCausalLM
+    with _wrap_hub_errors(name), torch.device("cpu"):
         model, report = auto_class.from_pretrained(
             name,
             config=config,
@@ -141,8 +119,40 @@ def _local_model(
     # A streamed model is saved without its experts, and transformers would make up random ones.
     if missing := sorted(filter(is_expert_weight, report["missing_keys"])):
         raise ValueError(f"{name} has no {missing[0]}: name the store that holds its experts")
-    attach(model.to(device))
     return model
+
+
+@contextmanager
+def _connect(
+    experts: Addresses | os.PathLike[str], **connection: Unpack[Connection]
+) -> Iterator[ExpertClient]:
+    """Connects to HOST:PORT, or to a loopback server of our own over a store's folder."""
+    where = os.fspath(experts) if isinstance(experts, os.PathLike) else experts
+    with ExitStack() as stack:
+        if isinstance(where, str) and os.path.exists(os.path.expanduser(where)):
+            where = stack.enter_context(ExpertServer(where, rails=None)).address
+            connection |= {"transport": "tcp", "tls": None}
+        elif ":" not in str(where):
+            raise ValueError(f"experts={where!r} is neither an expert store's folder nor HOST:PORT")
+        Address.parse_all(where, EXPERT_PORT, "experts")
+        yield stack.enter_context(ExpertClient(where, **connection))
+
+
+@contextmanager
+def _wrap_hub_errors(name: str) -> Iterator[None]:
+    """Names the argument in a failure to find the model."""
+    if Path(name).is_dir():
+        yield
+        return
+    if not name or name.startswith(("/", ".")) or Path(name).exists():
+        raise OSError(f"name={name!r} is not a model's folder")
+    try:
+        yield
+    except (OSError, HFValidationError) as fault:
+        reason = str(fault).strip().partition("\n")[0]
+        raise OSError(
+            f"name={name!r} is no folder, and the hub did not give it: {reason}"
+        ) from fault
 
 
 def _save_without_experts(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
@@ -158,34 +168,32 @@ def _save_without_experts(model: Any, save_directory: Any, *args: Any, **kwargs:
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
 
 
-def _shipped(folder: Path) -> Shipped:
+def _quant_format(folder: Path) -> QuantFormat:
     try:
-        return shipped_as(ModelConfig(folder).quantization)
+        return from_quantization_config(ModelConfig(folder).quantization)
     except UnknownScheme as unknown:
         raise UnsupportedFeature(unknown.feature, unknown.advice) from None
 
 
-def _ours_to_expand(folder: Path, device: torch.device) -> Shipped | None:
-    """For a model that is held whole. None leaves it to one of transformers' quantisers."""
+def should_dequantize(folder: Path, device: torch.device) -> bool:
+    """Whether we dequantise a model with no expert store, or leave it to transformers."""
     method = (ModelConfig(folder).quantization or {}).get("quant_method", "")
     try:
-        shipped = _shipped(folder)
+        quant = _quant_format(folder)
     except UnsupportedFeature as refusal:
         # Given a method that it does not know, transformers would load the codes as weights.
         if method not in AUTO_QUANTIZATION_CONFIG_MAPPING and "bitsandbytes" not in str(refusal):
             raise
-        return None
+        return False
     if method in ("awq", "gptq") and is_gptqmodel_available():
-        # With that library transformers keeps linear layers small, but stacks of experts are none.
-        modules = Outline(str(folder), folder, "auto", shipped).model.modules()
-        return shipped if any(map(holds_experts, modules)) else None
-    if device.type != "cpu" and method in ("fp8", "mxfp4") and _has_hub_kernel(method):
-        return None
-    return shipped
+        # With that library transformers keeps linear layers quantised, but not stacks of experts.
+        modules = MetaModel(str(folder), folder, "auto", quant).model.modules()
+        return any(map(holds_experts, modules))
+    return not (device.type != "cpu" and method in ("fp8", "mxfp4") and _has_hub_kernel(method))
 
 
 def _has_hub_kernel(method: str) -> bool:
-    """transformers needs one to keep weights small, and for FP8 looks only in a forward pass."""
+    """transformers needs one to keep weights quantised, and for FP8 finds out only at run time."""
     from transformers.integrations import finegrained_fp8, hub_kernels
 
     try:
@@ -193,7 +201,7 @@ def _has_hub_kernel(method: str) -> bool:
             finegrained_fp8.load_finegrained_fp8_kernel()
         else:
             hub_kernels.get_kernel("kernels-community/gpt-oss-triton-kernels", version=1)
-    except Exception as fault:  # of the `kernels` package, the network, or the hub's own code
+    except Exception as fault:  # It may come from `kernels`, the network or the hub's code.
         warnings.warn(
             f"the {method} weights are expanded to their full size, since transformers could not "
             f"get its kernel from the hub: {fault}",
@@ -201,15 +209,6 @@ def _has_hub_kernel(method: str) -> bool:
         )
         return False
     return True
-
-
-def _attach_if_possible(model: Any, stacklevel: int = 4) -> None:
-    try:
-        attach(model)
-    except UnsupportedFeature as refusal:
-        warnings.warn(
-            f"{refusal}. The model runs on transformers' own cache", stacklevel=stacklevel
-        )
 
 
 def _dtype(dtype: torch.dtype | str) -> torch.dtype | str:

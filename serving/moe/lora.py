@@ -1,7 +1,9 @@
-"""LoRA adapters from the weight tier, swapped in a live model."""
+"""`load_adapter`: swaps a LoRA adapter from a weight server into a live model."""
 
+import copy
 import itertools
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
@@ -10,19 +12,19 @@ from transformers import PreTrainedModel
 from slotwise.rdma import WeightClient
 from slotwise.rdma.pack.checkpoint import EXPERT_TENSOR
 from slotwise.rdma.transport.address import Addresses
-from slotwise.serving.hf.attention import UnsupportedFeature, inference
-from slotwise.serving.moe.snapshot import Snapshot
+from slotwise.serving.errors import UnsupportedFeature
+from slotwise.serving.hf.attention import inference
 from slotwise.serving.moe.sources import Connection
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-_OURS = "slotwise_"
+_NAME_PREFIX = "slotwise_"
 # The other initialisations (PiSSA, OLoRA, LoftQ and so on) rewrite base weights as they load.
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _REFUSED_OPTIONS = (
-    "megatron_config",  # PEFT would import a module that the server names
-    "layer_replication",  # it rebuilds the model's list of layers
+    "megatron_config",  # PEFT would import a module that the server names.
+    "layer_replication",  # This rebuilds the model's list of layers.
 )
 
 
@@ -46,19 +48,41 @@ def load_adapter(
         tensors = client.load()
 
     earlier = list(getattr(model, "peft_config", ()))
-    new = next(key for n in itertools.count() if (key := f"{_OURS}{n}") not in earlier)
-    before = Snapshot(model)
+    new = next(key for n in itertools.count() if (key := f"{_NAME_PREFIX}{n}") not in earlier)
+    restore = _snapshot(model)
     try:
         # PEFT makes its layers on torch's default device, and then moves each to its base's.
         with inference(), torch.device("cpu"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Already found a `peft_config`|Adapter .* was active")
-            _remove(model, [key for key in earlier if key.startswith(_OURS)])
+            _remove(model, [key for key in earlier if key.startswith(_NAME_PREFIX)])
             _keep_parameters_in_order(model)
             _inject(model, new, config, tensors, name)
         return new
     except BaseException:
-        before.restore()
+        # The next call is the model's own `forward`, so recovery cannot wait for one of ours.
+        restore()
         raise
+
+
+def _snapshot(model: torch.nn.Module) -> Callable[[], None]:
+    """Returns a function that restores the model's structure. No tensor is copied."""
+    saved: list[tuple[Any, Any]] = [
+        (container, copy.copy(container))
+        for module in model.modules()
+        for container in (vars(module), *vars(module).values())
+        if isinstance(container, dict | set | list)
+    ]
+    trainable = [(weight, weight.requires_grad) for weight in model.parameters()]
+
+    def restore() -> None:
+        # This works in place, since a hook's handle refers to the very dict that holds the hook.
+        for container, contents in saved:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for weight, requires_grad in trainable:
+            weight.requires_grad = requires_grad
+
+    return restore
 
 
 def _lora_config(client: WeightClient) -> "LoraConfig":
@@ -114,10 +138,10 @@ def _keep_parameters_in_order(model: torch.nn.Module) -> None:
 def _inject(
     model: Any, key: str, config: "LoraConfig", tensors: dict[str, torch.Tensor], name: str
 ) -> None:
-    """By the steps of `PeftModel.from_pretrained`: transformers' loader misnames some tensors."""
+    """Follows `PeftModel.from_pretrained`, because transformers' loader misnames some tensors."""
     from peft import PeftModel, set_peft_model_state_dict
 
-    wrapper = PeftModel(model, config, key)  # it adapts `model` in place, and is then dropped
+    wrapper = PeftModel(model, config, key)  # It adapts `model` in place, and is then dropped.
     model._hf_peft_config_loaded = True
     model.set_adapter(key)
     model.enable_adapters()
@@ -132,7 +156,7 @@ def _inject(
             f"{misfit}: {''.join(str(fault).splitlines()[1:2]).strip() or fault}"
         ) from None
     if wrong := {*_unloaded(wrapper, key, report.missing_keys), *report.unexpected_keys}:
-        raise ValueError(f"{misfit}, at {_plain(min(wrong))}")
+        raise ValueError(f"{misfit}, at {_base_name(min(wrong))}")
     model.eval().requires_grad_(False)
 
 
@@ -140,18 +164,20 @@ def _without_base_weights(
     model: PreTrainedModel, key: str, tensors: dict[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """PEFT may save base tensors too. A changed one would outlive the adapter, and is refused."""
-    base = {_plain(path): w for path, w in model.state_dict().items() if key not in path.split(".")}
+    base = {
+        _base_name(path): w for path, w in model.state_dict().items() if key not in path.split(".")
+    }
     own = {}
     for path, tensor in tensors.items():
-        weight = base.get(_plain(path))
+        weight = base.get(_base_name(path))
         if weight is None:
             own[path] = tensor
         elif not torch.equal(tensor.to(weight), weight):
-            raise UnsupportedFeature(f"swapping an adapter that replaces {_plain(path)}")
+            raise UnsupportedFeature(f"swapping an adapter that replaces {_base_name(path)}")
     return own
 
 
-def _plain(path: str) -> str:
+def _base_name(path: str) -> str:
     return path.removeprefix("base_model.model.").replace(".base_layer.", ".")
 
 

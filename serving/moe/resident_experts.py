@@ -1,7 +1,7 @@
-"""A model's own experts inside a CUDA graph, with no read-back and no copy of their weights.
+"""Runs a model's own experts through `fused_moe`, so that a CUDA graph can hold them.
 
-transformers' `batched_mm` copies each chosen expert for each row, and its other ways read the
-routing back.
+Of transformers' implementations, `batched_mm` copies each chosen expert's weights for each token,
+and the others read the routing back to the host.
 """
 
 from typing import Any
@@ -12,10 +12,14 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from slotwise.kernels.moe.activation import Activation
-from slotwise.kernels.moe.fused_moe import Experts, LayerPass
+from slotwise.kernels.moe.fused_moe import Experts, fused_moe
 from slotwise.kernels.moe.unpack import Matrices
-from slotwise.serving.moe.expert_activation import known_activation, own_activation
-from slotwise.serving.moe.expert_layers import is_unrouted
+from slotwise.serving.moe.experts_modules import (
+    as_linear,
+    is_unrouted,
+    known_activation,
+    own_activation,
+)
 
 IMPLEMENTATION = "slotwise_resident"
 _STOCK = ("auto", "eager", "grouped_mm")
@@ -31,31 +35,26 @@ def reads_routing_back(model: PreTrainedModel) -> bool:
 
 
 def experts_for_graphs(model: PreTrainedModel) -> str | None:
-    """The experts implementation to capture, or None for the model's own. Call it beforehand."""
+    """The experts implementation to capture, or None for the model's own. Call it before that."""
     if model.config.get_text_config(decoder=True)._experts_implementation not in _STOCK:
         return None
     modules = [module for module in model.modules() if hasattr(module, "has_gate")]
     if not modules:
         return None
-    if not all(map(_is_plain, modules)):
-        return "batched_mm"  # which transformers' quantised experts have too
+    dtypes = {getattr(getattr(module, "down_proj", None), "dtype", None) for module in modules}
+    if not dtypes <= {torch.bfloat16, torch.float16, torch.float32}:
+        return "batched_mm"  # transformers' quantised experts support this too.
     for module in modules:
         _activations[module] = known_activation(module)
     return IMPLEMENTATION
 
 
-def _is_plain(module: Any) -> bool:
-    weight = getattr(module, "down_proj", None)
-    return getattr(weight, "dtype", None) in (torch.bfloat16, torch.float16, torch.float32)
-
-
 def _stacks(module: Any) -> Experts:
-    """Views: a transposed or interleaved layout is only a matter of strides."""
+    """Views of the module's weights. A transposed or interleaved layout only changes strides."""
 
     def matrices(name: str, rows: slice = slice(None)) -> Matrices:
-        weight = getattr(module, name).mT if module.is_transposed else getattr(module, name)
         bias = getattr(module, f"{name}_bias")[:, rows] if module.has_bias else None
-        return Matrices(weight[:, rows], bias=bias)
+        return Matrices(as_linear(module, name)[:, rows], bias=bias)
 
     down = matrices("down_proj")
     if not module.has_gate:
@@ -69,23 +68,16 @@ def _stacks(module: Any) -> Experts:
 def _forward(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    states, chosen, weights = hidden_states, top_k_index, top_k_weights
-    if not getattr(module, "has_post_expert_norm", False):
-        return _run(module, states, chosen, weights)
-    # The norm comes before the sum, so each pair goes as a token of its own.
-    pairs, inputs = chosen.reshape(-1, 1), states.repeat_interleave(chosen.shape[1], dim=0)
-    rows = _run(module, inputs, pairs, states.new_ones(pairs.shape))
-    rows = module._apply_post_expert_norm(rows, pairs[:, 0]).view(*chosen.shape, -1)
-    return (rows * weights[..., None]).sum(dim=1).to(states.dtype)
-
-
-def _run(
-    module: Any, states: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
     activation = _activations.get(module) or own_activation(module)
-    layer = LayerPass(states, chosen, len(module.down_proj), _stacks(module), activation)
-    layer.run()
-    return layer.sum(weights)
+    experts = _stacks(module), len(module.down_proj), activation
+    if not getattr(module, "has_post_expert_norm", False):
+        return fused_moe(hidden_states, top_k_index, top_k_weights, *experts)
+    # The norm comes before the weighted sum, so each (token, expert) pair is a token of its own.
+    pairs = top_k_index.reshape(-1, 1)
+    inputs = hidden_states.repeat_interleave(top_k_index.shape[1], dim=0)
+    rows = fused_moe(inputs, pairs, inputs.new_ones(pairs.shape), *experts)
+    rows = module._apply_post_expert_norm(rows, pairs[:, 0]).view(*top_k_index.shape, -1)
+    return (rows * top_k_weights[..., None]).sum(dim=1).to(inputs.dtype)
 
 
 ExpertsInterface.register(IMPLEMENTATION, _forward)

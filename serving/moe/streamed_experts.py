@@ -1,21 +1,32 @@
-"""Runs a transformers model's MoE layers on the slots of an expert cache."""
+"""Makes a transformers model's MoE layers call `CachedExperts`, through its ExpertsInterface."""
 
+import copy
 import weakref
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
-from torch.nn.functional import linear
 from transformers import PreTrainedModel
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
 from slotwise.kernels.moe.activation import Activation
 from slotwise.rdma import ExpertClient, PeerError
+from slotwise.rdma.pack.checkpoint import layer_number
+from slotwise.rdma.store.manifest import Manifest
 from slotwise.serving.errors import UnsupportedFeature
-from slotwise.serving.moe.cached_experts import CachedExperts, Guess, guess_width
-from slotwise.serving.moe.expert_activation import known_activation, own_activation
-from slotwise.serving.moe.expert_layers import MoeLayer
+from slotwise.serving.moe.cached_experts import (
+    CachedExperts,
+    ExpertShape,
+    check_store_fits,
+    predict_next_experts,
+)
+from slotwise.serving.moe.experts_modules import (
+    as_linear,
+    is_unrouted,
+    known_activation,
+    own_activation,
+    streamable_modules,
+)
 
 IMPLEMENTATION = "slotwise"
 
@@ -51,56 +62,84 @@ class StreamedExperts(CachedExperts):
         )
 
 
+def match_layers(model: PreTrainedModel, store: Manifest) -> dict[str, int]:
+    """Maps the path of each experts module to its layer of the store, or raises ValueError."""
+    layers: dict[str, int] = {}
+    source = store.model or "some model"
+    mismatch = f"the store holds the experts of {source}, not of {model.name_or_path}"
+    for path, module in streamable_modules(model).items():
+        number = layer_number(path)
+        if store.is_packed and store.scheme.block and number not in store.moe_layer_to_model_layer:
+            continue  # A quantised store lacks the layers that are in another scheme.
+        experts, hidden, inter = as_linear(module, "down_proj").shape
+        gated, biased = getattr(module, "has_gate", True), getattr(module, "has_bias", False)
+        shape = ExpertShape(experts, hidden, inter, gated, biased)
+        index = check_store_fits(store, number, shape, mismatch, path)
+        if store.source_interleaved == getattr(module, "is_concatenated", True):
+            which = "store" if store.source_interleaved else "model"
+            raise ValueError(f"{mismatch}: only the {which} has interleaving")
+        if index in layers.values():
+            raise UnsupportedFeature(f"streaming two sets of experts in layer {number}")
+        layers[path] = index
+    if not layers:
+        raise ValueError(f"{mismatch}: it has none of the model's layers")
+    return layers
+
+
 def stream_experts(
-    model: PreTrainedModel, layers: list[MoeLayer], experts: StreamedExperts
+    model: PreTrainedModel, layers: dict[str, int], experts: StreamedExperts
 ) -> None:
-    """Takes the experts' parameters out of the model, and has it compute on the cache."""
-    for layer, following in zip(layers, [*layers[1:], None], strict=True):
-        module: Any = model.get_submodule(layer.path)
+    """Takes the weights of these layers' experts out of the model, which then uses the cache."""
+    for path, module in streamable_modules(model).items():
+        if path not in layers and hasattr(module, "config"):
+            module.config = copy.copy(module.config)  # This layer keeps its implementation.
+    next_router = None
+    for path, index in reversed(layers.items()):
+        module, router = model.get_submodule(path), _find_router(model, path)
+        if is_unrouted(module):
+            model.set_submodule(path, _SkipZeroRows(model.config.get_text_config(), module))
+            module = model.get_submodule(f"{path}.routed")
         for name in dict(module.named_parameters(recurse=False)):
             delattr(module, name)
-        next_router = None
-        if following and following.router:
-            next_router = following.store_layer, model.get_submodule(following.router)
-        vars(module)["_slotwise"] = _StreamedLayer(
-            experts, layer.store_layer, known_activation(module), next_router
-        )
+        activation = known_activation(module)
+        vars(module)["_slotwise"] = _StreamedLayer(experts, index, activation, next_router)
         module.config._experts_implementation = IMPLEMENTATION
+        next_router = None if router is None else (index, router)
     vars(model)["streamed_experts"] = experts
 
 
-@dataclass(frozen=True)
-class _StreamedLayer:
+def _find_router(model: PreTrainedModel, experts_path: str) -> torch.nn.Module | None:
+    """The sibling of an experts module whose `weight` is `[experts, hidden]`, for prefetching."""
+    block = model.get_submodule(experts_path.rpartition(".")[0])
+    shape = as_linear(model.get_submodule(experts_path), "down_proj").shape[:2]
+    shapes = {name: weight.shape for name, weight in block.named_parameters()}
+    names = (name for name in ("gate", "router") if shapes.get(f"{name}.weight") == shape)
+    return next(map(block.get_submodule, names), None)
+
+
+class _StreamedLayer(NamedTuple):
     experts: StreamedExperts
-    index: int
+    store_layer: int
     activation: Activation | None
     next_router: tuple[int, Any] | None  # the next MoE layer's index, and its router
-
-    def run(
-        self, module: Any, states: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
-    ) -> torch.Tensor:
-        """`states` is [tokens, hidden]; `chosen` and `weights` are [tokens, top_k]."""
-        if not self.experts._close.alive:
-            raise PeerError("the model's connection to its experts is closed")
-        activation = self.activation or own_activation(module)
-        guess = self._guess(states, chosen.shape[1])
-        return self.experts.run(self.index, states, chosen, weights, activation, guess)
-
-    def _guess(self, states: torch.Tensor, top_k: int) -> Guess | None:
-        """The residual stream changes slowly, so our input can stand in for the next layer's."""
-        if not self.next_router:
-            return None
-        next_layer, router = self.next_router
-        scores = linear(states.to(router.weight.dtype), router.weight)
-        return Guess(next_layer, scores.topk(guess_width(top_k, scores.shape[1])).indices)
 
 
 class _ForwardOnly(torch.autograd.Function):
     """Autograd would keep views of slots, which hold other experts by the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, module: Any, *routed: torch.Tensor) -> torch.Tensor:
-        return module._slotwise.run(module, *routed)
+    def forward(
+        ctx: Any, module: Any, states: torch.Tensor, topk_ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        experts, layer, activation, next_router = module._slotwise
+        if not experts._close.alive:
+            raise PeerError("the model's connection to its experts is closed")
+        guess = None
+        if next_router:
+            next_layer, router = next_router
+            guess = predict_next_experts(states, next_layer, router.weight, topk_ids.shape[1])
+        activation = activation or own_activation(module)
+        return experts.run(layer, states, topk_ids, weights, activation, guess)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> NoReturn:
@@ -117,3 +156,28 @@ def _forward(
 
 
 ExpertsInterface.register(IMPLEMENTATION, _forward)
+
+
+@use_experts_implementation(is_transposed=True)
+class _Routed(torch.nn.Module):
+    def __init__(self, config: Any, unrouted: Any) -> None:
+        super().__init__()
+        self.num_experts, self.act_fn = len(unrouted.down_proj), unrouted.act_fn
+        self.gate_up_proj, self.down_proj = unrouted.gate_up_proj, unrouted.down_proj
+
+
+class _SkipZeroRows(torch.nn.Module):
+    """Replaces unrouted experts. They have no bias, so a row of zeros needs no expert."""
+
+    def __init__(self, config: Any, unrouted: torch.nn.Module) -> None:
+        super().__init__()
+        self.routed = _Routed(config, unrouted)
+        self.train(unrouted.training)
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        """`rows` and the result are `[experts * tokens, hidden]`."""
+        live, out = rows.any(dim=-1).nonzero(), torch.zeros_like(rows)
+        if len(live):
+            topk_ids = live // (len(rows) // self.routed.num_experts)
+            out[live[:, 0]] = self.routed(rows[live[:, 0]], topk_ids, rows.new_ones(live.shape))
+        return out

@@ -7,14 +7,15 @@ import torch
 
 from slotwise.rdma import ExpertServer, PeerError, WeightServer, pack
 from slotwise.rdma.transport.tls import server_context
-from slotwise.serving.plugins import experts, weights
+from slotwise.serving.moe.cached_experts import ExpertShape, check_store_fits
+from slotwise.serving.plugins import weights
 from slotwise.serving.plugins.options import Options
-from slotwise.serving.plugins.weights import Target, load_weights
+from slotwise.serving.plugins.weights import Target, connect_experts, load_weights
 from tests.certificates import mutual_tls
 from tests.engines.outage import GOES_ON
 from tests.rdma.samples import floats_model, stored_records
 
-FORM = experts.Form(experts=4, hidden=40, intermediate=24, gated=True, biased=False)
+SHAPE = ExpertShape(experts=4, hidden=40, intermediate=24, gated=True, biased=False)
 
 
 def checkpoint(folder, **settings):
@@ -28,7 +29,7 @@ def client(tmp_path):
     with (
         ExpertServer(tmp_path / "store", shard="0/2") as first,
         ExpertServer(tmp_path / "store", shard="1/2") as second,
-        experts.connect(Options(experts=[first.address, second.address])) as client,
+        connect_experts(Options(experts=[first.address, second.address])) as client,
     ):
         yield client
 
@@ -53,18 +54,18 @@ def loaded(request, client):
 
 
 def test_a_layer_is_found_by_its_number_in_the_model(client):
-    assert [experts.store_layer(client, layer, FORM) for layer in (1, 2)] == [0, 1]
+    assert [check_store_fits(client.manifest, layer, SHAPE, "") for layer in (1, 2)] == [0, 1]
     with pytest.raises(ValueError, match="nothing for layer 0"):
-        experts.store_layer(client, 0, FORM)
+        check_store_fits(client.manifest, 0, SHAPE, "")
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [("experts", 8), ("hidden", 24), ("intermediate", 40), ("gated", False), ("biased", True)],
 )
-def test_experts_of_another_form_are_refused(client, name, value):
-    with pytest.raises(ValueError, match=f"has {name}={getattr(FORM, name)}, and layer 1 {value}"):
-        experts.store_layer(client, 1, FORM._replace(**{name: value}))
+def test_experts_of_another_shape_are_refused(client, name, value):
+    with pytest.raises(ValueError, match=f"has {name}={getattr(SHAPE, name)}, and layer 1 {value}"):
+        check_store_fits(client.manifest, 1, SHAPE._replace(**{name: value}), "")
 
 
 def test_the_engine_is_given_all_but_the_experts(loaded, tmp_path):
@@ -83,18 +84,18 @@ def test_both_kinds_of_server_are_reached_over_mutual_tls(tmp_path):
     with ExpertServer(store, tls=tls) as first, WeightServer(model, tls=tls) as second:
         config = {"experts": first.address, "address": second.address, "tls_ca": ca}
         options = Options.parse(config | {"tls_cert": cert, "tls_key": key})
-        with experts.connect(options) as client:
-            assert client.manifest.num_experts == FORM.experts
+        with connect_experts(options) as client:
+            assert client.manifest.num_experts == SHAPE.experts
         with weights.connect(options, Target(str(model))) as client:
             assert "model.norm.weight" in client.tensors
         with pytest.raises(PeerError):
-            experts.connect(Options.parse(config | {"timeout": 1}))
+            connect_experts(Options.parse(config | {"timeout": 1}))
 
 
 def test_an_engine_waits_out_an_outage_by_default(tmp_path, caplog):
     pack(checkpoint(tmp_path / "model"), store := tmp_path / "store")
     with ExpertServer(store) as server:
-        client = experts.connect(Options.parse({"experts": server.address, "timeout": 1}))
+        client = connect_experts(Options.parse({"experts": server.address, "timeout": 1}))
     with client:
         region = client.register(bytearray(client.record_stride))
         transfer = client.read([(1, 3)], region)
@@ -110,4 +111,4 @@ def test_an_engine_does_not_wait_for_a_server_that_it_never_reached(tmp_path):
     with ExpertServer(tmp_path / "store") as server:
         options = Options.parse({"experts": server.address})
     with pytest.raises(PeerError, match="cannot connect"):
-        experts.connect(options)
+        connect_experts(options)

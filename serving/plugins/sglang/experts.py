@@ -20,9 +20,10 @@ from sglang.srt.runtime_context import get_exec
 
 from slotwise.rdma.transport.memory import own_pages
 from slotwise.serving import UnsupportedFeature
-from slotwise.serving.plugins import experts
+from slotwise.serving.moe.cached_experts import ExpertShape, check_store_fits
 from slotwise.serving.plugins.options import Options
 from slotwise.serving.plugins.sglang import compat
+from slotwise.serving.plugins.weights import connect_experts
 
 STAGING_BYTES = 256 << 20
 
@@ -50,7 +51,7 @@ class RemoteTier:
             raise UnsupportedFeature(
                 "`expert_cache` under SGLang", "pass --paged-experts-host-memory-gb"
             )
-        self.client = experts.connect(options)
+        self.client = connect_experts(options)
         self.store, stride = self.client.manifest, self.client.record_stride
         if self.store.scheme.name not in _FORMATS:
             raise UnsupportedFeature(
@@ -60,8 +61,8 @@ class RemoteTier:
         size = min(max(STAGING_BYTES // stride, 1), self.store.num_experts) * stride
         staging = torch.frombuffer(own_pages(size), dtype=torch.uint8, count=size).view(-1, stride)
         self._region = self.client.register(staging)
-        self._landed = [self.store.weights(record) for record in staging]
-        self._lock = threading.Lock()  # SGLang reads for several layers on several threads
+        self.staged = [self.store.weights(record) for record in staging]
+        self._lock = threading.Lock()  # SGLang reads for several layers on several threads.
 
     def construct(self, construct: Callable[[], torch.nn.Module]) -> torch.nn.Module:
         """Builds the model as if its checkpoint were mapped, and its disk tier were on."""
@@ -76,13 +77,13 @@ class RemoteTier:
         return model
 
     def read(self, layer: int, wanted: Sequence[int], take: Callable[[int, dict], None]) -> None:
-        """Calls `take` with each wanted expert's place in the list, and its record's fields."""
+        """Calls `take` with each wanted expert's index in the list, and its record's fields."""
         with self._lock:
-            for first in range(0, len(wanted), len(self._landed)):
-                keys = [(layer, expert) for expert in wanted[first : first + len(self._landed)]]
+            for first in range(0, len(wanted), len(self.staged)):
+                keys = [(layer, expert) for expert in wanted[first : first + len(self.staged)]]
                 self.client.read(keys, self._region).wait()
-                for place in range(len(keys)):
-                    take(first + place, self._landed[place])
+                for slot in range(len(keys)):
+                    take(first + slot, self.staged[slot])
 
 
 class _Reader:
@@ -90,7 +91,6 @@ class _Reader:
 
     def __init__(self, tier: RemoteTier, store_layer: int, rows: RowsLike) -> None:
         self._tier, self._store_layer, self._rows = tier, store_layer, rows
-        self._interleaved = getattr(tier.store, "source_interleaved", False)
 
     def fill(self, tensors: dict[str, torch.Tensor]) -> None:
         """Row `e` gets expert `e`."""
@@ -102,7 +102,7 @@ class _Reader:
         self._tier.read(self._store_layer, range(min(map(len, tensors.values()))), take)
 
     def jobs(self, requests: list[Request]) -> tuple[list, list]:
-        """One job for `preadv`, and no copies after it."""
+        """Returns one job for `preadv`, and no copies to make after it."""
         return [(self, 0, requests)] if requests else [], []
 
     def preadv(self, _: int, requests: list[Request]) -> None:
@@ -113,16 +113,16 @@ class _Reader:
         self._tier.read(self._store_layer, [expert for expert, _ in requests], take)
 
     def drop_staging(self) -> None:
-        """Ours is shared between layers, and stays registered."""
+        """Our staging buffer is shared between layers, and stays registered."""
 
     def _write(self, row: torch.Tensor, name: str, fields: dict[str, torch.Tensor]) -> None:
         parts = _parts(name, fields)
-        if self._interleaved:  # SGLang keeps the checkpoint's order
-            places = row.unflatten(0, (-1, len(parts))).unbind(1)
+        if self._tier.store.source_interleaved:  # SGLang keeps the checkpoint's order.
+            targets = row.unflatten(0, (-1, len(parts))).unbind(1)
         else:
-            places = row.chunk(len(parts))
-        for place, part in zip(places, parts, strict=True):
-            place.copy_(part)
+            targets = row.chunk(len(parts))
+        for target, part in zip(targets, parts, strict=True):
+            target.copy_(part)
 
 
 class _Store(disk_tier.TieredExpertStore):
@@ -148,9 +148,10 @@ class _Method(paged.PagedExpertsMoEMethod):
             )
         rows = self.loads.rows_like
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
-        form = experts.Form(*sizes, moe_runner_config.is_gated, "w13_weight_bias" in rows)
-        store_layer = experts.store_layer(self._tier.client, layer.layer_id, form)
-        self._require_same_rows(rows)
+        shape = ExpertShape(*sizes, moe_runner_config.is_gated, "w13_weight_bias" in rows)
+        mismatch = f"the expert store at {self._tier.client.address} does not fit this model"
+        store_layer = check_store_fits(self._tier.store, layer.layer_id, shape, mismatch)
+        self._require_same_rows(rows, mismatch)
         self._reader = _Reader(self._tier, store_layer, rows)
         for name in rows:
             getattr(layer, name).filled_by_slotwise = True
@@ -170,9 +171,8 @@ class _Method(paged.PagedExpertsMoEMethod):
         self.loads = None
         compat.make_expert_slots(self, layer)
 
-    def _require_same_rows(self, rows: RowsLike) -> None:
-        scheme, fields = self._tier.store.scheme, experts.fields_of(self._tier.store)
-        mismatch = f"the expert store at {self._tier.client.address} does not fit this model"
+    def _require_same_rows(self, rows: RowsLike, mismatch: str) -> None:
+        scheme, fields = self._tier.store.scheme, self._tier.staged[0]
         block = getattr(getattr(self.base_method, "quant_config", None), "weight_block_size", None)
         if type(self.format) is not _FORMATS[scheme.name] or scheme.block != (block and (*block,)):
             raise ValueError(f"{mismatch}: it holds {scheme}, and SGLang runs {self.format.label}")

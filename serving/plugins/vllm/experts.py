@@ -7,22 +7,39 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.nn.functional import linear
+from prometheus_client import Counter
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models.utils import extract_layer_index
 
-from slotwise.kernels.launch import ceil_div
 from slotwise.kernels.moe.activation import FUNCTIONS, Activation
 from slotwise.rdma import ExpertClient
 from slotwise.serving import UnsupportedFeature
-from slotwise.serving.moe.cached_experts import CachedExperts, Guess, count_slots, guess_width
-from slotwise.serving.plugins import experts
+from slotwise.serving.moe.cached_experts import (
+    CachedExperts,
+    ExpertShape,
+    check_store_fits,
+    count_slots,
+    predict_next_experts,
+)
 from slotwise.serving.plugins.options import Options
 from slotwise.serving.plugins.vllm import compat
-from slotwise.serving.plugins.vllm.metrics import MeteredExperts
+from slotwise.serving.plugins.weights import connect_experts
+
+# vLLM's stat loggers see nothing of a worker. With PROMETHEUS_MULTIPROC_DIR set, each process keeps
+# its counters in a file there, and vLLM's `/metrics` reads them all, even while a step is stalled.
+_COUNTERS = [
+    Counter(f"slotwise_expert_cache_{name}", meaning, ["model_name", "rank"])
+    for name, meaning in {
+        "hits": "Uses of an expert by a token, when it was resident or being prefetched.",
+        "misses": "Uses of an expert by a token, when it had yet to be requested.",
+        "reads": "Records that were requested, wrong guesses included.",
+        "waits": "Times that a layer had nothing to compute until a record came.",
+        "wait_seconds": "Time spent in those waits.",
+    }.items()
+]
 
 
 class RemoteExperts:
@@ -36,7 +53,7 @@ class RemoteExperts:
         # vLLM sets up only its own logger, and an outage belongs in the log that it writes.
         for handler in logging.getLogger("vllm").handlers:
             logging.getLogger("slotwise.rdma").addHandler(handler)
-        self.client = experts.connect(options)
+        self.client = connect_experts(options)
 
     def construct(self, construct: Callable[[], torch.nn.Module]) -> torch.nn.Module:
         """Builds the model with no expert weights, and then the cache that its layers share."""
@@ -76,13 +93,15 @@ class Method(FusedMoEMethodBase):
         if moe.qat_activation_key is not None:
             raise UnsupportedFeature("remote experts that were trained on quantised activations")
         sizes = moe.num_experts, moe.hidden_dim, moe.intermediate_size
-        form = experts.Form(*sizes, moe.is_act_and_mul, moe.has_bias)
-        self.store_layer = experts.store_layer(client, extract_layer_index(layer.layer_name), form)
+        shape = ExpertShape(*sizes, moe.is_act_and_mul, moe.has_bias)
+        mismatch = f"the expert store at {client.address} does not fit this model"
+        number = extract_layer_index(layer.layer_name)
+        self.store_layer = check_store_fits(client.manifest, number, shape, mismatch)
         self._activation = activation_of(moe)
         self._rank, self._ranks = moe.tp_rank + moe.ep_rank, moe.tp_size * moe.ep_size
 
     def create_weights(self, layer: RoutedExperts, **_: Any) -> None:
-        """They stay on the servers."""
+        """The weights stay on the servers."""
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """The store's scheme decides, and activations are not quantised."""
@@ -95,28 +114,40 @@ class Method(FusedMoEMethodBase):
         topk_ids: torch.Tensor,
         **_: Any,
     ) -> torch.Tensor:
-        guess = self._guess(x)
+        guess, top_k = None, self.moe.experts_per_token
+        if self.next_router:
+            index, router = self.next_router
+            guess = predict_next_experts(x, index, router.weight, top_k, self._rank, self._ranks)
         if self._ranks > 1:
             topk_ids = topk_ids.where(topk_ids % self._ranks == self._rank, -1)
         if layer.apply_router_weight_on_input:
-            if topk_ids.shape[1] != 1:  # as in vLLM's own kernels
+            if topk_ids.shape[1] != 1:  # vLLM's own kernels refuse this too.
                 raise UnsupportedFeature("router weights on the inputs of several experts")
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         return self.cache.run(self.store_layer, x, topk_ids, topk_weights, self._activation, guess)
 
-    def _guess(self, x: torch.Tensor) -> Guess | None:
-        """The residual stream changes slowly, so our input can stand in for the next layer's."""
-        if self.next_router is None:
-            return None
-        layer, router = self.next_router
-        ours = router.weight[self._rank :: self._ranks]
-        width = guess_width(ceil_div(self.moe.experts_per_token, self._ranks), len(ours))
-        best = linear(x.to(ours.dtype), ours).topk(width).indices
-        return Guess(layer, best if self._ranks == 1 else best * self._ranks + self._rank)
+
+class MeteredExperts(CachedExperts):
+    """Publishes its counts after each layer. They are on the host, so no device is waited for."""
+
+    def __init__(self, *arguments: Any, model_name: str, rank: int) -> None:
+        super().__init__(*arguments)
+        self._counters = [counter.labels(model_name, rank) for counter in _COUNTERS]
+        self._published = [0.0] * len(_COUNTERS)
+
+    def run(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        output = super().run(*arguments, **keywords)
+        uses, reads, misses = self.counters()
+        for index, total in enumerate((uses - misses, misses, reads, *self._cache.waits())):
+            # Cancelling a prefetch takes back its read, and a Prometheus counter may not fall.
+            if total > self._published[index]:
+                self._counters[index].inc(total - self._published[index])
+                self._published[index] = total
+        return output
 
 
 def activation_of(moe: Any) -> Activation:
-    """As vLLM's `apply_moe_activation` has each."""
+    """The activation that vLLM's `apply_moe_activation` would apply."""
     name, limit = moe.activation.value, moe.swiglu_limit
     if name == "swigluoai":
         return Activation("silu", alpha=1.702, limit=7.0, up_offset=1.0)

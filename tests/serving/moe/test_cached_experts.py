@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from slotwise.kernels.moe.activation import Activation
-from slotwise.kernels.moe.fused_moe import LayerPassTorch
+from slotwise.kernels.moe.fused_moe import fused_moe_torch
 from slotwise.rdma import ExpertClient, ExpertServer, pack
 from slotwise.serving.moe.cached_experts import CachedExperts, Guess, experts_in
 from tests.conftest import EMULATED, HAS_GPU
@@ -36,9 +36,7 @@ def routed(tokens, dtype, device):
 def in_float64(client, layer, states, chosen, weights):
     records = [torch.frombuffer(client.fetch(layer, e), dtype=torch.uint8) for e in range(EXPERTS)]
     experts = experts_in(client.manifest, torch.stack(records).to(states.device))
-    work = LayerPassTorch(states.double(), chosen, EXPERTS, experts, Activation())
-    work.run()
-    return work.sum(weights)
+    return fused_moe_torch(states.double(), chosen, weights, experts, EXPERTS, Activation())
 
 
 def test_the_caches_size_changes_no_bit(client, kernels, device):

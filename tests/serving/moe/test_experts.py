@@ -8,7 +8,7 @@ import torch
 
 from slotwise.rdma import ExpertClient, ExpertServer, PeerError
 from slotwise.serving import Engine, UnsupportedFeature, load_model
-from slotwise.serving.moe import streamed_experts
+from slotwise.serving.moe import cached_experts
 from tests.rdma.hosts import ServerProcess
 from tests.serving.tiny import alone, left_padded, random_prompts
 from tests.serving.tiny_moe import EXPERTS, LAYERS, MOE_FAMILIES, TOP_K, save_moe
@@ -66,7 +66,7 @@ def test_neither_the_cache_size_nor_the_guesses_change_a_bit(tmp_path, monkeypat
 
     whole, tokens = run("100%")
     for size, width in [("9%", TOP_K), ("25%", 0), ("50%", EXPERTS)]:
-        monkeypatch.setattr(streamed_experts, "guess_width", lambda *_, width=width: width)
+        monkeypatch.setattr(cached_experts, "guess_width", lambda *_, width=width: width)
         small, small_tokens = run(size)
         assert torch.equal(small, whole)
         assert small_tokens == tokens

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from slotwise.rdma import ExpertServer, PeerError, WeightServer, pack
 from slotwise.rdma.pack.checkpoint import EXPERT_TENSOR
 from slotwise.serving import UnsupportedFeature, load_model
-from slotwise.serving.hf.kv_scales import layer_scales
 from slotwise.serving.hf.paged_cache import PagedCache
+from slotwise.serving.hf.pool import layer_scales
 from slotwise.serving.moe import loader, sources
 from tests.serving.tiny import alone, left_padded, random_prompts, tiny_model
 from tests.serving.tiny_moe import MOE_FAMILIES, TOP_K, save_moe
@@ -169,7 +169,7 @@ def test_a_weight_server_with_another_model_of_the_same_name_is_refused(moe, tmp
 def test_another_revision_is_refused_by_name(moe, tmp_path, monkeypatch):
     old, new = (as_snapshot(moe.folder, tmp_path, revision) for revision in ("aaa", "bbb"))
     monkeypatch.setattr(sources, "cached_file", lambda name, file, **_: new / file)
-    monkeypatch.setattr(sources.hub, "download", lambda name, **_: new)
+    monkeypatch.setattr(sources, "download", lambda name, **_: new)
     pack(old, tmp_path / "store")
     refusal = "holds acme/tiny at revision aaa, and the model is acme/tiny at revision bbb"
     with pytest.raises(ValueError, match=f"store.* {refusal}"):

@@ -9,9 +9,9 @@ from slotwise.rdma import ExpertServer, PeerError, WeightServer, pack
 from slotwise.rdma.pack import provenance
 from slotwise.rdma.pack.checkpoint import Checkpoint
 from slotwise.rdma.pack.moe_tensors import is_expert_weight
-from slotwise.rdma.store import memo
+from slotwise.rdma.store import checksums
 from slotwise.serving import load_model
-from slotwise.serving.moe import matching
+from slotwise.serving.moe import sources
 from tests.rdma import samples
 from tests.serving.tiny import alone, random_prompts
 from tests.serving.tiny_moe import EXPERTS, save_moe
@@ -25,7 +25,7 @@ EMBEDDING = "model.embed_tokens.weight"
 def moe(tmp_path, monkeypatch):
     """It is treated as a large model is: samples miss most of it, and verdicts are remembered."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(memo, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(checksums, "_MIN_CACHED_BYTES", 0)
     monkeypatch.setattr(provenance, "SAMPLE_BYTES", 1)
     return save_moe(tmp_path / "run1", name="final", vocab_size=1000)
 
@@ -41,7 +41,9 @@ def edit(folder, name):
 def strip(folder):
     checkpoint = Checkpoint(folder)
     kept = [each for each in checkpoint.tensors.values() if not is_expert_weight(each.name)]
-    tensors = {each.name: (each.dtype, each.shape, checkpoint.read(each)) for each in kept}
+    tensors = {
+        each.name: (each.dtype, each.shape, checkpoint.read_rows(each.name)) for each in kept
+    }
     return samples.write_safetensors(folder / "model.safetensors", tensors)
 
 
@@ -108,8 +110,8 @@ def test_a_store_is_compared_with_a_servers_experts_or_else_with_ours(moe, tmp_p
 
 def test_a_released_store_is_compared_once(moe, monkeypatch):
     samples.drop_source_digests(moe.store)
-    comparisons, compare = [], matching.difference
-    monkeypatch.setattr(matching, "difference", lambda *x: comparisons.append(x) or compare(*x))
+    comparisons, compare = [], sources.difference
+    monkeypatch.setattr(sources, "difference", lambda *x: comparisons.append(x) or compare(*x))
     for _ in range(2):
         load_model(moe.folder, experts=moe.store)
     assert len(comparisons) == 1

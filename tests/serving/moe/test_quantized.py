@@ -443,7 +443,7 @@ def test_with_gptqmodel_only_a_model_with_no_experts_is_left_to_transformers(tmp
     monkeypatch.setattr(loader, "is_gptqmodel_available", lambda: False)
     dense.assert_like(load_model(dense.folder))
     monkeypatch.setattr(loader, "is_gptqmodel_available", lambda: True)
-    assert loader._ours_to_expand(dense.folder, torch.device("cpu")) is None
+    assert not loader.should_dequantize(dense.folder, torch.device("cpu"))
     moe = pair_of(tmp_path, "int4 from AWQ")
     moe.assert_like(load_model(moe.folder))
 

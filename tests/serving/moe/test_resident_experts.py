@@ -8,7 +8,7 @@ from transformers.integrations import moe
 from slotwise.kernels.moe.activation import Activation
 from slotwise.serving import Engine
 from slotwise.serving.moe import resident_experts
-from slotwise.serving.moe.expert_activation import known_activation
+from slotwise.serving.moe.experts_modules import known_activation
 from tests.serving.tiny import alone, random_prompts, tiny_model
 
 EXPERTS, HIDDEN, INTER = 4, 16, 8
