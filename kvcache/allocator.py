@@ -1,5 +1,8 @@
 """The page allocator, which gives each request a slot and each new token a place in a page.
 
+A page is vLLM's block, and a slot is one request's row of the page table, which is vLLM's block
+table. The slot mapping means what it does in vLLM: `page * page_size + offset` for each token.
+
 A decode token starts at `PageAllocator.decode`. The host checks its own bounds to see that the
 step has room, and launches `advance`, which takes the pages on the device. The token goes next to
 that kernel, in kernels/paging/step.py.
@@ -18,11 +21,11 @@ import torch
 from slotwise.kernels.launch import ceil_div
 from slotwise.kernels.paging.fork import replace_if_shared, share_pages
 from slotwise.kernels.paging.release import expire, retire, rollback, truncate
-from slotwise.kernels.paging.slot_table import MAX_STOP_TOKENS, SlotTable, widened
+from slotwise.kernels.paging.slot_table import SlotTable, widened
 from slotwise.kernels.paging.step import StepArrays, advance
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.batch import AttentionMetadata, ReplayedBy
-from slotwise.kvcache.checks import INT32_MAX, true_or_false, whole_number
+from slotwise.kvcache.checks import INT32_MAX, whole_number
 from slotwise.kvcache.config import CacheConfig
 from slotwise.kvcache.errors import KvCacheError, OutOfSlots, UnknownRequest
 from slotwise.kvcache.host_bounds import HostBounds
@@ -282,22 +285,6 @@ class PageAllocator:
                 self._copy_on_write(slot, last)
                 self.bounds.take_page()
         return KvSlot(int(request_id), slot, length)
-
-    def stop_when(
-        self, request_id: int, length: int | None, tokens: Iterable[int], keep_pages: bool
-    ) -> None:
-        (slot,), table = self.slots_of([request_id]), self.table
-        length = table.max_seq_len if length is None else length
-        length = whole_number("length", length, 1, table.max_seq_len)
-        stops = [whole_number("a stop token", token, 0) for token in set(tokens)]
-        if len(stops) > MAX_STOP_TOKENS:
-            raise ValueError(
-                f"{len(stops)} stop tokens are too many: the limit is {MAX_STOP_TOKENS}"
-            )
-        stops += [-1] * (MAX_STOP_TOKENS - len(stops))
-        table.keeps_pages[slot].fill_(true_or_false("keep_pages", keep_pages))
-        table.stop_lengths[slot].fill_(length)
-        table.stop_tokens[slot].copy_(transfer.upload(stops, self.device))
 
     @torch.inference_mode(False)
     def widen(self, max_slots: int, max_seq_len: int) -> None:

@@ -1,4 +1,7 @@
-"""The paged KV cache: an allocator that hands out pages, and a pool that holds their contents."""
+"""The paged KV cache: an allocator that hands out pages, and a pool that holds their contents.
+
+This is the API. To follow a token through a step, start at allocator.py.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Self
@@ -7,13 +10,14 @@ import numpy as np
 import torch
 
 from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW
+from slotwise.kernels.paging.slot_table import MAX_STOP_TOKENS
 from slotwise.kvcache.allocator import KvSlot, PageAllocator
 from slotwise.kvcache.attention.spec import LayerSpec
-from slotwise.kvcache.checks import MAX_ROWS, MAX_SEQ_LEN, whole_number
+from slotwise.kvcache.checks import MAX_ROWS, MAX_SEQ_LEN, true_or_false, whole_number
 from slotwise.kvcache.config import MAX_LAYERS, CacheConfig, LayerGroups, Scale
 from slotwise.kvcache.pool import Pool
 from slotwise.kvcache.step import Step
-from slotwise.kvcache.transfer import capturing, read_back
+from slotwise.kvcache.transfer import capturing, read_back, upload
 
 
 class PagedKvCache:
@@ -146,7 +150,18 @@ class PagedKvCache:
 
         With `keep_pages` it holds its pages until it is released, so that they can be published.
         """
-        self.allocator.stop_when(request_id, length, tokens, keep_pages)
+        (slot,), table = self.allocator.slots_of([request_id]), self.allocator.table
+        length = table.max_seq_len if length is None else length
+        length = whole_number("length", length, 1, table.max_seq_len)
+        stops = [whole_number("a stop token", token, 0) for token in set(tokens)]
+        if len(stops) > MAX_STOP_TOKENS:
+            raise ValueError(
+                f"{len(stops)} stop tokens are too many: the limit is {MAX_STOP_TOKENS}"
+            )
+        stops += [-1] * (MAX_STOP_TOKENS - len(stops))
+        table.keeps_pages[slot].fill_(true_or_false("keep_pages", keep_pages))
+        table.stop_lengths[slot].fill_(length)
+        table.stop_tokens[slot].copy_(upload(stops, self.device))
 
     def widen(self, max_slots: int, max_seq_len: int) -> None:
         """Raise the two limits to at least these. Requests keep their slots and pages."""
@@ -271,17 +286,3 @@ class PagedKvCache:
         self.allocator.recover_if_dirty()
         (flags_cpu,) = read_back(flags)
         return [request_id for request_id, slot in self.allocator.slots.items() if flags_cpu[slot]]
-
-
-# TRANSITION
-PagedKvCache._pool = property(lambda self: self.pool)
-PagedKvCache._allocator = property(lambda self: self.allocator)
-PageAllocator.state = property(lambda self: self)
-PageAllocator.expire = PageAllocator.free_expired_pages
-Pool.kernels = property(lambda self: self.config.kernels)
-LayerGroups.most_pages = lambda self, reach, slots: self.max_pages(slots)
-
-
-def parts_of(cache):
-    cache.allocator.tighten = cache.tighten_bounds
-    return cache.allocator, cache.pool

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 # A capture begins by waiting for the whole device, as a compiler's tuning does, and that would
-# spoil a capture in another thread.
+# invalidate a capture in another thread.
 _ONE_AT_A_TIME = threading.RLock()
 _OWNERS: MutableMapping[torch.cuda.Stream, "CudaRecorder"] = weakref.WeakValueDictionary()
-# The pinned allocator of torch 2.11 points to such a graph for good, and nothing can detach it.
-_SPOILT: list[torch.cuda.CUDAGraph] = []
+# The pinned allocator of torch 2.11 points to a failed graph for good, so that must stay alive.
+_INVALIDATED: list[torch.cuda.CUDAGraph] = []
 _STREAMS_OF_A_PRIORITY = 32  # torch hands these out in turn, and makes no more.
 _SYNC_WARNING = "called a synchronizing CUDA operation"
 
@@ -71,25 +71,25 @@ class CudaRecorder:
             with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
                 work()
         except BaseException:
-            self._recover(graph)
+            self._clean_up_after_failure(graph)
             raise
         return graph
 
-    def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _clean_up_after_failure(self, graph: torch.cuda.CUDAGraph) -> None:
         # Ctrl-C may have come just after the capture began, or just before it ended.
         if torch.cuda.is_current_stream_capturing():
             with contextlib.suppress(RuntimeError):
                 graph.capture_end()
-        # torch 2.11 leaves its allocator in a spoilt capture, where it never frees cached memory.
+        # torch 2.11 leaves its allocator in a failed capture, where it never frees cached memory.
         # The first call fails if the allocator has already left.
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._memory)
             torch._C._cuda_releasePool(torch.cuda.current_device(), self._memory)
-            _SPOILT.append(graph)
+            _INVALIDATED.append(graph)
         self._memory = torch.cuda.graph_pool_handle()  # A pool that was released is refused.
         # The random generator refuses all eager work until some capture has ended well.
-        self._graphs.append(sound := torch.cuda.CUDAGraph())
-        with torch.cuda.graph(sound, None, self._stream, "thread_local"):
+        self._graphs.append(trivial := torch.cuda.CUDAGraph())
+        with torch.cuda.graph(trivial, None, self._stream, "thread_local"):
             torch.zeros(1, device=self._device)
 
 
@@ -114,7 +114,7 @@ def _as_if_capturing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _refusing_waits() -> Iterator[None]:
-    """Raises at the end if this thread waited for the device, which would have spoilt a capture.
+    """Raises at the end if this thread waited for the device, which would invalidate a capture.
 
     torch's debug mode holds for every thread, so it is set to warn, and only ours is heeded.
     """
@@ -142,7 +142,7 @@ def _refusing_waits() -> Iterator[None]:
 
 @contextlib.contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """A collection could free an old graph or backend, and that spoils a capture."""
+    """A collection could free an old graph or backend, and that invalidates a capture."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()
@@ -153,7 +153,7 @@ def no_garbage_collection() -> Iterator[None]:
 
 
 def first_cause(error: BaseException) -> str:
-    """Ending a spoilt capture raises an error of its own, which names nothing."""
+    """Ending an invalidated capture raises an error of its own, which names nothing."""
     while "previous error during capture" in str(error) and error.__context__:
         error = error.__context__
     first_line = str(error).strip().partition("\n")[0]

@@ -125,17 +125,25 @@ class CacheConfig:
         args = SimpleNamespace(**arguments)
         check_storage(args.dtype, args.kv_dtype, args.layout)
         kv_dtype, device = args.kv_dtype or args.dtype, checked_device(args.device)
+        kernels, num_pages = choose(args.kernels, device), args.num_pages
+        if (num_pages is None) == (args.memory is None):
+            raise ValueError("size the pool with one of num_pages and memory")
+        if args.memory is not None:
+            num_pages = groups.pages_in(bytes_in(args.memory, device), kv_dtype.itemsize)
+            if not num_pages:
+                one = groups.pool_bytes(1, kv_dtype.itemsize)
+                raise ValueError(f"memory={args.memory!r} holds no page: one takes {one:,} bytes")
         return cls(
             groups,
-            kernels=choose(args.kernels, device),
-            num_pages=_num_pages(groups, args.num_pages, args.memory, kv_dtype, device),
-            dtype=args.dtype,
-            kv_dtype=kv_dtype,
-            scales=_scales(groups, args.k_scale, args.v_scale, kv_dtype),
-            device=device,
-            layout=args.layout,
-            decode=args.decode,
-            cascade=args.cascade,
+            whole_number("num_pages", num_pages, 1),
+            args.dtype,
+            kv_dtype,
+            _scales(groups, args.k_scale, args.v_scale, kv_dtype),
+            device,
+            args.layout,
+            kernels,
+            args.decode,
+            args.cascade,
         )
 
     @property
@@ -143,23 +151,6 @@ class CacheConfig:
         """Pages can be copied between two caches for which this is equal."""
         layers = self.groups.specs, self.groups.reaches, self.groups.page_size
         return *layers, self.layout, self.kv_dtype, self.scales, self.device
-
-
-def _num_pages(
-    groups: LayerGroups,
-    num_pages: int | None,
-    memory: int | str | None,
-    kv_dtype: torch.dtype,
-    device: torch.device,
-) -> int:
-    if (num_pages is None) == (memory is None):
-        raise ValueError("size the pool with one of num_pages and memory")
-    if memory is not None:
-        num_pages = groups.pages_in(bytes_in(memory, device), kv_dtype.itemsize)
-        if not num_pages:
-            one = groups.pool_bytes(1, kv_dtype.itemsize)
-            raise ValueError(f"memory={memory!r} holds no page: one takes {one:,} bytes")
-    return whole_number("num_pages", num_pages, 1)
 
 
 def _scales(

@@ -103,6 +103,3 @@ def check_query_counts(qo_indptr: np.ndarray, lengths: np.ndarray, name: str) ->
         raise ValueError(f"{name} must start at 0 and never fall")
     for row in np.flatnonzero((counts > lengths) & (lengths > 0)):
         raise ValueError(f"row {row} has {counts[row]} queries but only {lengths[row]} keys")
-
-
-Batch = AttentionMetadata

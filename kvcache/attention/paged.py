@@ -12,6 +12,7 @@ import torch
 
 from slotwise.kernels import ops
 from slotwise.kernels.launch import ceil_div, choose, power_of_two
+from slotwise.kernels.paging.append import append
 from slotwise.kernels.paging.csr import MAX_TOKENS_PER_ROW, DenseRows, empty_csr, write_csr
 from slotwise.kernels.paging.locate import locate
 from slotwise.kvcache import transfer
@@ -202,11 +203,17 @@ class PagedAttention:
         check_new_values(layer.spec, v, k.shape[0], layer.dtype, self._device)
         check_pool_scales(layer.kv_dtype, k_scale, v_scale)
         k_pages, v_pages = token_major(layer_pools(pages, layer, self._device), layer.layout)
-        end, scales = 0, (k_scale, v_scale)
+        end = 0
         for slot_mapping in self._slot_mappings(k.shape[0], k_pages):
             own = slice(end, end := end + slot_mapping.shape[0])
             new_v, v_pool = (None, None) if v is None else (v[own], v_pages)
-            ops.append(k[own], new_v, slot_mapping, k_pages, v_pool, *scales, self._kernels)
+            arguments = k[own], new_v, slot_mapping, k_pages, v_pool, k_scale, v_scale
+            # `ops.append` also takes the operator under any dispatch mode, and one that records
+            # launches would then see this one twice.
+            if self._kernels == "triton" and not torch.compiler.is_compiling():
+                append(*arguments)
+            else:  # Only an operator keeps a kernel or its twin out of a trace.
+                ops.append(*arguments, self._kernels)
 
     @torch.compiler.disable
     @torch.no_grad()

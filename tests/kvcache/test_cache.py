@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import torch
 
+from ptx_emulator import counted
 from slotwise.kernels.paging.step import advance
 from slotwise.kvcache import KvSlot, OutOfPages, OutOfSlots, PagedKvCache, StaleStep, sizes
+from tests.kvcache.flashinfer_harness import HEADS, Layers, flashinfer_cache, load
 from tests.kvcache.reference import (
     assert_pages_accounted,
     fill,
@@ -307,3 +309,22 @@ def test_a_cache_made_in_inference_mode_works_outside_it_and_tracks_no_gradient(
     tensors = [x.requires_grad_() for x in random_qkv(cache, 1)]
     assert not cache.decode_step().attend(0, *tensors).requires_grad
     assert not cache.read(1, 0)[0].requires_grad
+
+
+@pytest.mark.emulator
+def test_planning_ahead_takes_the_schedule_out_of_the_first_attend(flashinfer, device):
+    cache = flashinfer_cache(device)
+    load(cache, {0: 300, 1: 7})
+    layers = Layers(cache)
+    layers(cache.decode_step())  # This runs the self-test.
+    with counted() as unplanned:
+        layers(cache.decode_step())
+    step = cache.decode_step()
+    with counted() as planning:
+        step.plan(0, HEADS)
+    with counted() as attending:
+        outs = layers(step)
+    layers.check(outs, [0, 1])
+    assert len(planning) == 1
+    assert [each.name for each in unplanned].count(planning[0].name) == 1
+    assert planning[0].name not in [each.name for each in attending]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ptx_emulator import counted
+from ptx_emulator import Graph, counted
 from slotwise.kernels.paging.append import FP8, append
 from slotwise.kvcache import (
     FlashInferKvMetadata,
@@ -53,6 +53,16 @@ def test_a_compiled_append_writes_only_its_tokens(flashinfer, appending, is_join
     assert torch.equal(stored, new.to(kv_dtype).float())
     assert pool.float().count_nonzero() == stored.count_nonzero()
     assert max(launch.stores.bytes for launch in launches) <= new.nbytes
+
+
+def test_a_recorded_append_is_one_launch(flashinfer):
+    new, pool = torch.ones(2, 2, 2, 64).bfloat16(), torch.zeros(4, 2, 16, 2, 64).bfloat16()
+    append_to, graph = by_paged_attention(None), Graph()
+    with graph.recording():
+        append_to(*new, pool)
+    with counted() as launches:
+        graph.replay()
+    assert (len(launches), graph.operators) == (1, [])
 
 
 def test_a_kernel_runs_while_another_thread_compiles(flashinfer, monkeypatch):

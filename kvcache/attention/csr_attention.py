@@ -1,1 +1,0 @@
-from slotwise.kvcache.attention.selector import runs_flashinfer  # noqa: F401

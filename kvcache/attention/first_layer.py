@@ -1,1 +1,0 @@
-from slotwise.kvcache.attention.batch import FirstLayer  # noqa: F401

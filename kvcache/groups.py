@@ -1,1 +1,0 @@
-from slotwise.kvcache.config import LayerGroups  # noqa: F401
