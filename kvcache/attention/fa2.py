@@ -4,8 +4,9 @@ FA2 reads a schedule: a list of work items, each of which is one tile of a reque
 chunk of its keys. FlashInfer's `plan()` computes that on the host, from lengths that it must wait
 for. `Fa2Backend` has one Triton kernel write it on the device instead.
 
-`paged.attend` calls a backend's `run`. That calls `_prepare` once a step to write the schedule, and
-`_run` once a layer to launch FlashInfer's kernel, `paged_run`, on the step's CSR arrays.
+`Step.attend` and `PagedAttention.run` get a backend from selector.py and call its `run`, which is
+in backend.py. That calls `_prepare` once a step to write the schedule, and `_run` once a layer to
+launch FlashInfer's kernel, `paged_run`, on the step's CSR arrays.
 """
 
 import weakref

@@ -1,7 +1,8 @@
-"""Select the attention backend for each step and kind of layer.
+"""The one way into attention: select the backend for each step and kind of layer.
 
 `candidates` is the rule, which reads no clock and no file. The first candidate that passes its
-self-test serves the step. Torch attention serves a CPU, and whatever FlashInfer cannot.
+self-test serves the step, and on a GPU that is usually `Fa2Backend`, in fa2.py. Torch attention
+serves a CPU, and whatever FlashInfer cannot.
 """
 
 import contextlib
