@@ -1,8 +1,10 @@
 """FlashInfer's CSR arrays, and the slot mapping, from a dense block table in one launch.
 
-indptr[i + 1] - indptr[i]          = ceil(length[i] / page_size)
-indices[indptr[i] : indptr[i + 1]] = request i's pages
-last_page_len[i]                   = (length[i] - 1) % page_size + 1
+    indptr[i + 1] - indptr[i]          = ceil(length[i] / page_size)
+    indices[indptr[i] : indptr[i + 1]] = request i's pages
+    last_page_len[i]                   = (length[i] - 1) % page_size + 1
+
+`PagedAttention.plan` launches it for an engine that keeps its own block table.
 """
 
 from typing import NamedTuple
