@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from slotwise.serving.engine.engine import Engine
     from slotwise.serving.engine.request import Request
     from slotwise.serving.errors import UnsupportedFeature
-    from slotwise.serving.hf.attachment import attach, detach
+    from slotwise.serving.hf.attach import attach, detach
     from slotwise.serving.moe.loader import load_model
     from slotwise.serving.moe.lora import load_adapter
 
@@ -23,13 +23,13 @@ __all__ = [
     "load_model",
 ]
 
-# Imported on first use, so that the command line and the servers start without torch.
+# These are imported on first use, so that the command line and the servers start without torch.
 _HOMES = {
     "Engine": "engine.engine",
     "Request": "engine.request",
     "UnsupportedFeature": "errors",
-    "attach": "hf.attachment",
-    "detach": "hf.attachment",
+    "attach": "hf.attach",
+    "detach": "hf.attach",
     "load_adapter": "moe.lora",
     "load_model": "moe.loader",
 }

@@ -1,4 +1,4 @@
-"""What serving raises. Plug-ins import this inside other engines, so it imports nothing."""
+"""The errors of serving. Plug-ins load this inside other engines, so it imports nothing."""
 
 
 class UnsupportedFeature(ValueError):

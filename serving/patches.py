@@ -1,4 +1,4 @@
-"""Our two patches of transformers' `PreTrainedModel`, which are made as soon as it is imported.
+"""Patches two methods of transformers' `PreTrainedModel`, as soon as that is imported.
 
 This module imports neither transformers nor torch, since the servers start without them.
 """
@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-IMPLEMENTATION = "slotwise"
+_IMPLEMENTATION = "slotwise"
 _TARGET = "transformers.modeling_utils"
 _WHERE_FILES_ARE = ("cache_dir", "revision", "subfolder", "variant")
 
@@ -24,7 +24,7 @@ def patch_transformers() -> None:
 
 
 class _PatchOnImport:
-    """Leaves the finding to Python, and patches the module once it has run."""
+    """An import hook that lets Python find the module, and patches it once it has run."""
 
     _is_searching = False
 
@@ -54,20 +54,20 @@ def _patch(modeling_utils: Any) -> None:
 def _accept_our_name(base: Any) -> None:
     """Makes `attn_implementation="slotwise"` attach the model.
 
-    An attention function alone cannot, for `generate` has made its cache before it calls one. So we
-    step in where a model checks the name. It has no weights yet, and is probed at first use.
+    An attention function alone cannot, as `generate` has made its cache before it calls one. So we
+    step in where a model checks the name. It has no weights yet, and is inspected at first use.
     """
     stock = base.get_correct_attn_implementation
 
     @wraps(stock)
     def choose(model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
-        if requested_attention == IMPLEMENTATION:
-            from slotwise.serving.hf.attachment import attach_unprobed
+        if requested_attention == _IMPLEMENTATION:
+            from slotwise.serving.hf.attach import attach_uninspected
 
             requested_attention = None  # Passes that are not paged get transformers' default.
-            if model.config._attn_implementation == IMPLEMENTATION:
+            if model.config._attn_implementation == _IMPLEMENTATION:
                 model.config._attn_implementation = None  # So do its parts, such as a tower.
-            attach_unprobed(model)
+            attach_uninspected(model)
         return stock(model, requested_attention, *args, **kwargs)
 
     base.get_correct_attn_implementation = choose

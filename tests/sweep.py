@@ -27,9 +27,9 @@ import torch
 import transformers
 
 from slotwise.serving import Engine, UnsupportedFeature, attach, detach
-from slotwise.serving.engine.inventory import Inventory
+from slotwise.serving.engine.model_watch import Inventory
+from slotwise.serving.hf.inspection import cache_argument
 from slotwise.serving.hf.paged_cache import PagedCache
-from slotwise.serving.hf.trial import cache_argument
 from tests.serving.architectures import NAMES, build
 from tests.serving.tiny import left_padded
 
@@ -106,7 +106,7 @@ def check_engine(model, alone, **settings):
     with model.register_forward_hook(lambda _, __, out: seen.append(out.logits[0].clone())):
         runs = [engine.generate(PROMPTS, NEW_TOKENS, stop_tokens=[]) for _ in range(2)]
     gaps = torch.cdist(alone.logits.flatten(0, 1), torch.cat(seen), p=torch.inf)
-    if engine._scheduler.shares_prefixes and not engine.stats.prefix_hit_tokens:
+    if engine._config.share_prefixes and not engine.stats.prefix_hit_tokens:
         return Outcome("WRONG", "an unchanged model reused no prefix")
     if opaque := check_reloaded(model):
         return Outcome("WRONG", f"once saved and loaded, it keeps no prefix: {opaque}")

@@ -6,38 +6,34 @@ oneDNN takes over. Its packed weights are a little faster still, but double the 
 go stale when it is edited.
 """
 
-from collections.abc import Callable
-from types import MethodType
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from slotwise.serving.hf.attention import in_paged_pass
-from slotwise.serving.hf.patch_classes import has_own_forward, run_with_forwards
+from slotwise.serving.hf.modules import Patch, forward_patches, has_own_forward, is_patching
 
-Result = TypeVar("Result")
-
-_SMALLEST_WEIGHT = 1 << 16  # below this, the extra calls cost more than they save
+_SMALLEST_WEIGHT = 1 << 16  # Below this size, the extra calls cost more than they save.
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _IS_INTEL = torch.cpu.get_capabilities()["cpu_name"].startswith("Intel")
-# On its maker's processors, MKL has kernels for up to three rows that beat the slabs.
+# On Intel's processors, MKL has kernels for up to three rows that beat the slabs.
 _FEWEST_ROWS = 4 if _IS_INTEL else 0
-# On other makers' it gains nothing from AVX-512.
+# On other processors, MKL gains nothing from AVX-512.
 _PREFERS_ONEDNN = _HAS_AVX512 and not _IS_INTEL and torch.backends.mkldnn.is_available()
 
 
-class CpuLinears:
-    """A model's linear layers. One that is added later just runs as it would have."""
+def find_cpu_linears(model: nn.Module) -> list[nn.Linear]:
+    """The layers that would gain. One that is added later just runs as it would have."""
+    if not torch.backends.mkl.is_available():
+        return []
+    linears = [each for each in model.modules() if type(each) is nn.Linear]
+    return [m for m in linears if _is_plain(m.weight) and m.weight.numel() >= _SMALLEST_WEIGHT]
 
-    def __init__(self, model: nn.Module) -> None:
-        self._linears = list(filter(_gains, model.modules()))
 
-    def run(self, forward: Callable[[], Result]) -> Result:
-        """The caller holds the model's lock."""
-        linears = filter(is_stock_linear, self._linears)
-        return run_with_forwards({each: MethodType(_forward, each) for each in linears}, forward)
+def linear_patches(linears: Sequence[nn.Linear]) -> list[Patch]:
+    return forward_patches(dict.fromkeys(filter(is_stock_linear, linears), _forward))
 
 
 def is_stock_linear(module: Any) -> bool:
@@ -45,15 +41,6 @@ def is_stock_linear(module: Any) -> bool:
     if type(module) is not nn.Linear:
         return False
     return not has_own_forward(module) or getattr(module.forward, "__func__", None) is _forward
-
-
-def _gains(module: nn.Module) -> bool:
-    return (
-        type(module) is nn.Linear
-        and torch.backends.mkl.is_available()
-        and _is_plain(module.weight)
-        and module.weight.numel() >= _SMALLEST_WEIGHT
-    )
 
 
 def _is_plain(weight: torch.Tensor) -> bool:
@@ -69,7 +56,7 @@ def _threads() -> int:
 
 def _forward(self: nn.Linear, input: torch.Tensor) -> torch.Tensor:
     weight, slabs = self.weight, _threads()
-    is_ours = torch.compiler.is_compiling() or in_paged_pass()
+    is_ours = torch.compiler.is_compiling() or is_patching.get()
     if not is_ours or not _is_plain(weight):
         return nn.Linear.forward(self, input)
     if _suits_onednn(input):
@@ -87,7 +74,7 @@ def _has_fewer_rows(input: torch.Tensor, rows: int) -> bool:
 
 
 def _suits_onednn(input: torch.Tensor) -> bool:
-    """Its operator knows neither gradients nor autocast, and one row is bound by memory."""
+    """oneDNN's operator supports neither gradients nor autocast, and one row is memory-bound."""
     if not _PREFERS_ONEDNN or _has_fewer_rows(input, 2):
         return False
     return not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
@@ -96,7 +83,7 @@ def _suits_onednn(input: torch.Tensor) -> bool:
 def _product_in_slabs(input: torch.Tensor, weight: torch.Tensor, slabs: int) -> torch.Tensor:
     outputs, inputs = weight.shape
     rows, weights = input.reshape(-1, inputs).expand(slabs, -1, -1), weight.view(slabs, -1, inputs)
-    if _has_fewer_rows(input, 2):  # MKL streams a left operand faster
+    if _has_fewer_rows(input, 2):  # MKL streams a left operand faster.
         products = torch.bmm(weights, rows.mT)
     else:
         products = torch.bmm(rows, weights.mT).transpose(0, 1)
@@ -109,7 +96,7 @@ torch.library.define("slotwise_internal::onednn_product", "(Tensor input, Tensor
 
 @torch.library.impl("slotwise_internal::onednn_product", "cpu")
 def _onednn_product(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """oneDNN keeps 0.5 MB of code for each shape, so rows are padded to eight sizes an octave."""
+    """oneDNN keeps 0.5 MB of code for each shape, so rows are padded to 8 sizes per doubling."""
     rows = input.flatten(0, -2)
     count = rows.shape[0]
     if padding := -count % (1 << max(0, count.bit_length() - 4)):

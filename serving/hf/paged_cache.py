@@ -1,43 +1,212 @@
-"""A transformers `Cache` whose rows are slots of a `PagedKvCache`."""
+"""The transformers `Cache` that `generate` gets on an attached model, and the pools behind it."""
 
 import copy
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar, cast
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, cast
 
 import torch
-from transformers.cache_utils import Cache
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionLayer
 
+from slotwise.kernels.launch import ceil_div
 from slotwise.kvcache import OutOfPages, PagedKvCache, Step
-from slotwise.kvcache.cache import parts_of
-from slotwise.kvcache.copying import copy_request
+from slotwise.kvcache.checks import MAX_ROWS
+from slotwise.kvcache.config import LayerGroups
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.hf.attention import (
     Attention,
+    StepAttention,
     current_attention,
+    empty_layers,
     inference,
+    is_recurrent,
     lock_of,
     run_paged,
 )
-from slotwise.serving.hf.cache_layers import Columns, StateLayer, new_layers
-from slotwise.serving.hf.inspection import kv_shape
-from slotwise.serving.hf.masks import Evidence
-from slotwise.serving.hf.pools import Demand, Lease, Pools
-from slotwise.serving.hf.step_attention import PaddingAttention, StepAttention
+from slotwise.serving.hf.inspection import inspect_model
+from slotwise.serving.hf.masks import MaskCheck
+from slotwise.serving.hf.modules import Result
+from slotwise.serving.hf.pool import new_pool
+from slotwise.serving.hf.rope import context_length
 
-Result = TypeVar("Result")
+# A pool of fixed size serves every cache that is alive, so it starts with slots to spare.
+_SHARED_POOL_SLOTS = 256
+
+
+class Capacity(NamedTuple):
+    """What a cache needs of a pool."""
+
+    rows: int
+    length: int
+    chunk: int = 1  # the most tokens of a row in one pass, which a windowed layer holds at once
+
+
+@dataclass(eq=False)
+class _Lease:
+    """Lists a cache's requests. `PoolManager.collect` releases those that no living lease lists."""
+
+    pool: PagedKvCache
+    ids: list[int]
+
+
+@dataclass(eq=False)
+class PoolManager:
+    """Finds a pool for each `generate` call, and takes back the rows that no cache holds.
+
+    With a fixed size there is one pool, which all calls share. Otherwise each live cache has a pool
+    to itself, and the latest pool is reused once it is idle and large enough.
+    """
+
+    model: PreTrainedModel
+    num_pages: int | None = None
+    memory: int | str | None = None
+    page_size: int = 16
+    kernels: str = "auto"
+    keep_every_page: bool = True
+
+    def __post_init__(self) -> None:
+        self.request_ids = itertools.count()
+        self._has_fixed_size = self.num_pages is not None or self.memory is not None
+        self._latest: PagedKvCache | None = None
+        self._leases: list[weakref.ref[_Lease]] = []
+        self._capacities = weakref.WeakKeyDictionary[PagedKvCache, Capacity]()
+
+    def __reduce__(self) -> tuple:
+        """A copy of the model starts without a pool."""
+        return PoolManager, tuple(getattr(self, field.name) for field in fields(self))
+
+    @property
+    def latest(self) -> PagedKvCache | None:
+        if self._latest is not None:
+            self.collect(self._latest)
+        return self._latest
+
+    def lease(self, capacity: Capacity) -> _Lease:
+        lease = _Lease(self.get(capacity), [])
+        self._leases.append(weakref.ref(lease))
+        return lease
+
+    def get(self, capacity: Capacity) -> PagedKvCache:
+        """Returns a pool with this capacity, though one of fixed size may run out of pages."""
+        pool, model = self.latest, self.model
+        layers = inspect_model(model).layers
+        wanted = layers, model.dtype, model.device
+        if pool is not None and (pool.layers, pool.dtype, pool.device) == wanted:
+            is_available = self._has_fixed_size or not pool.request_ids
+            if is_available and self.make_room(pool, capacity, new_rows=capacity.rows):
+                return pool
+        # The old pool is freed first, because the two may not fit side by side.
+        pool = self._latest = None
+        rows, length, chunk = capacity
+        options: dict[str, Any] = {
+            "page_size": self.page_size,
+            "keep_every_page": self.keep_every_page,
+        }
+        if self._has_fixed_size:
+            options |= {"num_pages": self.num_pages, "memory": self.memory}
+            options["max_slots"] = max(rows, _SHARED_POOL_SLOTS)
+            options["max_seq_len"] = max(length, context_length(model) or 0)
+        else:
+            options |= {"max_slots": rows, "max_seq_len": length, "max_step_tokens": rows * chunk}
+            # A beam that is forked copies its last page.
+            pages = rows * (ceil_div(length, self.page_size) + 1)
+            options["num_pages"] = min(pages, LayerGroups(layers, **options).max_pages(rows))
+        pool = new_pool(model, kernels=self.kernels, **options)
+        self._capacities[pool] = capacity
+        self._latest = pool
+        return pool
+
+    def make_room(self, pool: PagedKvCache, capacity: Capacity, new_rows: int) -> bool:
+        """Whether the pool has this capacity. One of fixed size is widened until it does."""
+        if not self._has_fixed_size:
+            rows, length, chunk = self._capacities[pool]
+            fits_chunk = self.keep_every_page or chunk >= capacity.chunk
+            return rows >= capacity.rows and length >= capacity.length and fits_chunk
+        slots = min(_grown(pool.max_slots, len(pool.request_ids) + new_rows), MAX_ROWS)
+        length = _grown(pool.max_seq_len, capacity.length)
+        if (slots, length) != (pool.max_slots, pool.max_seq_len):
+            with inference():
+                pool.widen(slots, length)
+        return True
+
+    def collect(self, pool: PagedKvCache) -> None:
+        """Rows go back only through here, whether their cache was dropped, cut down or broken."""
+        with lock_of(self.model.config), inference():
+            leases = [lease for reference in self._leases if (lease := reference())]
+            self._leases = [weakref.ref(lease) for lease in leases]
+            for request_id in set(pool.request_ids).difference(*(each.ids for each in leases)):
+                pool.release(request_id)
+
+
+def _grown(size: int, needed: int) -> int:
+    """A size at least doubles, so that a cache which asks at every step does not move at each."""
+    return size if size >= needed else max(needed, 2 * size)
+
+
+@dataclass(eq=False)
+class _PaddingMask:
+    """A cache and its layers share this. It counts padding, as transformers does."""
+
+    is_real: Tensor  # [rows, columns] on the host
+
+
+class _PagedLayer(CacheLayerMixin):
+    """Stores nothing, because the attention function appends keys and values as it attends."""
+
+    is_croppable = True
+    is_sliding = False
+
+    def __init__(self, mask: _PaddingMask) -> None:
+        super().__init__()
+        self._mask = mask
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        pass
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self._mask.is_real.shape[1]
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+class _RecurrentLayer(LinearAttentionLayer, _PagedLayer):
+    """Keeps state by row, as transformers does. The model's layer may attend as well."""
+
+    is_compileable = False
+    get_seq_length = _PagedLayer.get_seq_length
+
+    def __init__(self, mask: _PaddingMask, number_of_states: int) -> None:
+        _PagedLayer.__init__(self, mask)
+        LinearAttentionLayer.__init__(self, number_of_states)
 
 
 class PagedCache(Cache):
-    """What `generate` holds on an attached model. Its pages go with the last reference."""
+    """Each row is a request in a `PagedKvCache`.
 
-    def __init__(self, pools: Pools, rows: int) -> None:
-        self._columns = Columns(rows)
-        self._shape = kv_shape(pools.model)
-        super().__init__(layers=new_layers(pools.model.config, self._columns))
+    The cache has no dense keys or values, and holds its pages until its last reference is dropped.
+    """
+
+    def __init__(self, pools: PoolManager, rows: int) -> None:
         self.model = pools.model
+        self._info = inspect_model(pools.model)
+        self._mask = _PaddingMask(torch.ones(rows, 0, dtype=torch.bool, device="cpu"))
+        super().__init__(layers=self._new_layers())
         self._pools = pools
-        self._lease: Lease  # from `open`
+        self._lease: _Lease  # `open` sets it.
+        self._dirty = False
 
     @property
     def pool(self) -> PagedKvCache:
@@ -45,182 +214,208 @@ class PagedCache(Cache):
 
     @property
     def batch_size(self) -> int:
-        return len(self._columns.real)
+        return len(self._mask.is_real)
 
-    @property
-    def _state_layers(self) -> list[StateLayer]:
-        return [layer for layer in self.layers if isinstance(layer, StateLayer)]
-
-    def open(self, demand: Demand) -> None:
-        """Takes empty rows in a pool that lets them grow so far."""
+    def open(self, capacity: Capacity) -> None:
+        """Takes empty rows in a pool with this capacity."""
         with lock_of(self.model.config), inference():
-            pool = self._pools.take(demand._replace(rows=max(demand.rows, self.batch_size)))
-            self._lease = self._pools.lease(pool)
+            rows = max(capacity.rows, self.batch_size)
+            self._lease = self._pools.lease(capacity._replace(rows=rows))
             for _ in range(self.batch_size):
-                self._lease.ids.append(pool.acquire(next(self._pools.ids)).request_id)
+                self._lease.ids.append(self.pool.acquire(next(self._pools.request_ids)).request_id)
 
-    def run(
-        self, forward: Callable[[], Result], rows: int, tokens: int, mask: torch.Tensor | None
-    ) -> Result:
-        """Takes pages for the next `tokens` columns, and serves the attention of `forward`."""
-        self._check_alive()
-        real = self._check_mask(rows, tokens, mask)
-        return self._safely(partial(self._run, forward, real, tokens))
+    def reserve(self, capacity: Capacity) -> None:
+        self._change(self._reserve, capacity)
 
-    def reserve(self, demand: Demand) -> None:
-        self._safely(partial(self._reserve, demand))
-
-    def give_up(self) -> None:
-        """Frees the pages now, since a traceback may keep the cache alive for long."""
+    def release(self) -> None:
+        """Frees the pages now, because a traceback may keep the cache alive for long."""
         if hasattr(self, "_lease"):
             self._lease.ids = []
             self._pools.collect(self.pool)
 
-    def update(
+    def run(
         self,
-        key_states: torch.Tensor,
-        value_states: torch.Tensor,
-        layer_idx: int,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        forward: Callable[[], Result],
+        rows: int,
+        tokens: int,
+        mask: Tensor | None,
+        linears: Sequence[torch.nn.Linear],
+    ) -> Result:
+        """Takes pages for the next `tokens` columns, and serves the attention of `forward`."""
+        self._check_alive()
+        is_real = self._checked_mask(rows, tokens, mask)
+
+        def run() -> Result:
+            self._reserve(Capacity(rows, is_real.shape[1], tokens))
+            attention = self._start_step(is_real[:, -tokens:])
+            config, check = self.model.config, MaskCheck.VALUES
+            result = run_paged(config, attention, forward, mask_check=check, linears=linears)
+            self._mask.is_real = is_real
+            return result
+
+        return self._change(run)
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         if (attention := current_attention()) is None:
             raise ValueError("a slotwise cache works only in the attached model that made it")
         return attention.update(key_states, value_states, layer_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drops the last `-tokens_to_remove` columns."""
-        change = int(tokens_to_remove)
-        self._check_crop(change)
-        self._safely(partial(self._crop, change))
+        self._check_crop(int(tokens_to_remove))
+        self._change(self._crop, int(tokens_to_remove))
 
     def reset(self) -> None:
-        self._safely(self._reset)
+        self._change(self._reset)
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+    def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(self._row_numbers().repeat_interleave(repeats))
+        rows = torch.arange(self.batch_size, device="cpu")
+        self.batch_select_indices(rows.repeat_interleave(repeats))
 
-    def batch_select_indices(self, indices: torch.Tensor) -> None:
-        parents = self._row_numbers()[torch.as_tensor(indices, device="cpu")]
-        self._safely(partial(self._select, parents))
+    def batch_select_indices(self, indices: Tensor) -> None:
+        rows = torch.arange(self.batch_size, device="cpu")
+        self._change(self._select, rows[torch.as_tensor(indices, device="cpu")])
 
     def __deepcopy__(self, memo: dict) -> "PagedCache":
-        self._check_alive()
+        if current_attention() is None:  # A hook may copy the cache in a pass, while it is dirty.
+            self._check_alive()
         twin = PagedCache(self._pools, self.batch_size)
-        twin.open(Demand(self.batch_size, self.pool.max_seq_len, self._last_step()))
-        twin._columns.real = self._columns.real
-        twin.layers = copy.deepcopy(self.layers, {id(self._columns): twin._columns})
-        twin._safely(partial(twin._copy_rows, self._lease))
+        twin.open(Capacity(self.batch_size, self.pool.max_seq_len, self._croppable_tokens()))
+        twin._mask.is_real = self._mask.is_real
+        twin.layers = copy.deepcopy(self.layers, {id(self._mask): twin._mask})
+        twin._change(twin._copy_rows, self._lease)
         return twin
 
-    def _safely(self, change: Callable[[], Result]) -> Result:
-        """Every change goes through here. One that fails may leave rows or layers half done."""
-        self._check_alive()
+    def _change(self, change: Callable[..., Result], *args: Any) -> Result:
         with lock_of(self.model.config), inference():
+            self._check_alive()
             self._pools.collect(self.pool)
             try:
-                return change()
-            except BaseException:
-                self._lease.ids = []  # before any call, which a second Ctrl-C could stop
-                self.give_up()
-                raise
+                self._dirty = True
+                result = change(*args)
+                self._dirty = False
+                return result
+            finally:
+                self._recover_if_dirty()
+
+    def _recover_if_dirty(self) -> None:
+        """Half-changed rows cannot be recomputed here, so only the pool is recovered."""
+        if self._dirty:
+            self.release()
 
     def _check_alive(self) -> None:
+        with lock_of(self.model.config):
+            self._recover_if_dirty()
         if not self._lease.ids:
             raise ValueError("this cache gave up its pages when an earlier call failed")
 
-    def _run(self, forward: Callable[[], Result], real: torch.Tensor, tokens: int) -> Result:
-        self._reserve(Demand(len(real), real.shape[1], tokens))
-        attention = self._start_step(real[:, -tokens:])
-        result = run_paged(self.model.config, attention, forward, masks=Evidence.VALUES)
-        self._columns.real = real
-        return result
+    def _new_layers(self) -> list[Any]:
+        mask = self._mask
+        return [
+            _RecurrentLayer(mask, each.number_of_states)
+            if is_recurrent(each)
+            else _PagedLayer(mask)
+            for each in empty_layers(self.model.config)
+        ]
 
-    def _reserve(self, demand: Demand) -> None:
-        """Moves to a larger pool if this one cannot be made to serve."""
-        if self._pools.make_room(self.pool, demand, new_rows=demand.rows - self.batch_size):
+    def _recurrent_layers(self) -> list[_RecurrentLayer]:
+        return [layer for layer in self.layers if isinstance(layer, _RecurrentLayer)]
+
+    def _reserve(self, capacity: Capacity) -> None:
+        """Moves the rows to a larger pool if this one cannot be given the capacity."""
+        if self._pools.make_room(self.pool, capacity, new_rows=capacity.rows - self.batch_size):
             return
-        length = self.pool.max_seq_len
-        if demand.length > length:
-            length = max(demand.length, 2 * length)  # a draft model asks again and again
-        old = self._lease
-        self.open(demand._replace(length=length, step=max(demand.step, self._last_step())))
+        old, length = self._lease, _grown(self.pool.max_seq_len, capacity.length)
+        self.open(Capacity(capacity.rows, length, max(capacity.chunk, self._croppable_tokens())))
         self._copy_rows(old)
 
-    def _last_step(self) -> int:
-        """The tokens that a crop can still take back, which a row holds beyond its window."""
+    def _croppable_tokens(self) -> int:
+        """The most tokens that a crop can take back. A row holds that many beyond its window."""
         with lock_of(self.model.config), inference():
-            rows = zip(self._lease.ids, self._columns.real.sum(1).tolist(), strict=True)
+            rows = zip(self._lease.ids, self._mask.is_real.sum(1).tolist(), strict=True)
             return max(1, *(length - self.pool.shortest_cut(row) for row, length in rows))
 
-    def _taking_pages(self, call: Callable[..., Result], *args: Any) -> Result:
+    def _allocating(self, call: Callable[..., Result], *args: Any) -> Result:
         """Idle rows keep their last step's pages for a crop, but only while the pool has room."""
         try:
             return call(*args)
         except OutOfPages:
-            parts_of(self.pool)[0].expire()
+            self.pool.free_expired_pages()
         return call(*args)
 
+    def _start_step(self, is_real: Tensor) -> Attention:
+        counts = zip(self._lease.ids, is_real.sum(1).tolist(), strict=True)
+        new_tokens = {request_id: count for request_id, count in counts if count}
+        if not new_tokens:
+            return Attention()
+        real = None if is_real.all() else is_real.flatten().nonzero()[:, 0].to(self.pool.device)
+        step = self._allocating(self._step, new_tokens)
+        return StepAttention(step, self._info.layers, self._info.expansions, self.pool.dtype, real)
+
+    def _step(self, new_tokens: dict[int, int]) -> Step:
+        if max(new_tokens.values()) > 1:
+            return self.pool.step(new_tokens)
+        self.pool.set_decoding(list(new_tokens))
+        return self.pool.decode_step()
+
     def _crop(self, change: int) -> None:
-        for layer in self._state_layers:
-            if layer.record_past:  # a crop of nothing drops what was recorded
+        for layer in self._recurrent_layers():
+            if layer.record_past:  # Even a crop of nothing drops what was recorded.
                 layer.crop(change)
         if change:
-            self._keep_columns(change)
+            self._truncate(change)
 
     def _reset(self) -> None:
-        self.layers = new_layers(self.model.config, self._columns)
-        self._keep_columns(0)
+        self.layers = self._new_layers()
+        self._truncate(0)
 
-    def _keep_columns(self, end: int) -> None:
-        self._columns.real = self._columns.real[:, :end]
-        lengths = self._columns.real.sum(1).tolist()
+    def _truncate(self, end: int) -> None:
+        self._mask.is_real = self._mask.is_real[:, :end]
+        lengths = self._mask.is_real.sum(1).tolist()
         for request_id, length in zip(self._lease.ids, lengths, strict=True):
             self.pool.truncate(request_id, length)
 
-    def _select(self, parents: torch.Tensor) -> None:
-        """A row's first heir takes its slot, and the others fork it."""
-        self._reserve(Demand(len(parents), len(self._columns)))
-        ids = [self._lease.ids[parent] for parent in parents.tolist()]
-        self._lease.ids = ids
+    def _select(self, parents: Tensor) -> None:
+        """A row's first child takes over its slot, and the others fork it."""
+        self._reserve(Capacity(len(parents), self._mask.is_real.shape[1]))
+        self._lease.ids = ids = [self._lease.ids[parent] for parent in parents.tolist()]
         self._pools.collect(self.pool)
-        inherited = set()
+        taken = set()
         for row, parent in enumerate(ids):
-            if parent in inherited:
-                ids[row] = next(self._pools.ids)
-                self._taking_pages(self.pool.fork, parent, ids[row])
-            inherited.add(parent)
-        self._columns.real = self._columns.real[parents]
-        for layer in self._state_layers:
+            if parent in taken:
+                ids[row] = next(self._pools.request_ids)
+                self._allocating(self.pool.fork, parent, ids[row])
+            taken.add(parent)
+        self._mask.is_real = self._mask.is_real[parents]
+        for layer in self._recurrent_layers():
             layer.reorder_cache(cast(torch.LongTensor, parents))
 
-    def _row_numbers(self) -> torch.Tensor:
-        return torch.arange(self.batch_size, device="cpu")
-
-    def _copy_rows(self, source: Lease) -> None:
+    def _copy_rows(self, source: _Lease) -> None:
         for old, new in zip(source.ids, self._lease.ids, strict=True):
             if source.pool is self.pool:
                 self.pool.release(new)
-                self._taking_pages(self.pool.fork, old, new)
+                self._allocating(self.pool.fork, old, new)
             else:
-                copy_request(source.pool, old, self.pool, new)
+                self.pool.copy_request(source.pool, old, new)
 
     def _check_crop(self, change: int) -> None:
-        """Before anything changes, so that a refusal costs the cache nothing."""
+        """This runs before anything changes, so that the cache survives a refusal."""
         self._check_alive()
         if change > 0:
             raise ValueError(f"crop takes minus the number of tokens to remove, not {change}")
         if not change:
             return
-        if not all(layer.record_past for layer in self._state_layers):
+        if not all(layer.record_past for layer in self._recurrent_layers()):
             raise UnsupportedFeature(
                 "cropping recurrent state that was not recorded",
                 "call the cache's activate_past_recording first",
             )
-        lengths = self._columns.real[:, :change].sum(1).tolist()
+        lengths = self._mask.is_real[:, :change].sum(1).tolist()
         with lock_of(self.model.config), inference():
             shortest = list(map(self.pool.shortest_cut, self._lease.ids))
         if any(0 < length < least for length, least in zip(lengths, shortest, strict=True)):
@@ -229,45 +424,27 @@ class PagedCache(Cache):
                 "attach with keep_every_page=True",
             )
 
-    def _check_mask(self, rows: int, tokens: int, mask: torch.Tensor | None) -> torch.Tensor:
-        """Which columns are real once the new ones are in: [rows, columns] on the host."""
-        past = self._columns.real
+    def _checked_mask(self, rows: int, tokens: int, mask: Tensor | None) -> Tensor:
+        """Returns what `is_real` will be once the new columns are in."""
+        past = self._mask.is_real
         if rows != self.batch_size:
             raise ValueError(f"the cache has {self.batch_size} rows, but the input has {rows}")
         shape = (rows, past.shape[1] + tokens)
         if mask is None:
             mask = past.new_ones(shape)
-        if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        if not isinstance(mask, Tensor) or mask.ndim != 2:
             raise UnsupportedFeature("a custom attention mask")
         if mask.shape != shape:
             raise ValueError(f"attention_mask has shape {tuple(mask.shape)}, expected {shape}")
-        real = mask.to("cpu", torch.bool, copy=True)
-        self._shape.check_length(shape[1])
-        if not torch.equal(real[:, :-tokens], past):
+        is_real = mask.to("cpu", torch.bool, copy=True)
+        self._info.check_length(shape[1])
+        if not torch.equal(is_real[:, :-tokens], past):
             raise UnsupportedFeature("an attention mask that changes for tokens already cached")
-        padding_follows_text = real[:, :-1] & ~real[:, 1:]
-        if padding_follows_text.any():
-            self._check_inner_padding(real)
-        return real
-
-    def _check_inner_padding(self, real: torch.Tensor) -> None:
-        if (real.any(1) & ~real[:, -1]).any():
+        if not (is_real[:, :-1] & ~is_real[:, 1:]).any():  # No padding follows a real token.
+            return is_real
+        if (is_real.any(1) & ~is_real[:, -1]).any():
             raise UnsupportedFeature("right padding", 'tokenize with padding_side="left"')
         # transformers counts such padding as part of the window, and we do not store it.
-        if self._shape.shortest_reach and real.shape[1] > self._shape.shortest_reach:
+        if any(layer.reach and layer.reach < shape[1] for layer in self._info.layers):
             raise UnsupportedFeature("padding between tokens under a sliding window or in chunks")
-
-    def _start_step(self, real: torch.Tensor) -> Attention:
-        counts = zip(self._lease.ids, real.sum(1).tolist(), strict=True)
-        new_tokens = {request_id: count for request_id, count in counts if count}
-        if not new_tokens:
-            return PaddingAttention()
-        real_tokens = None if real.all() else real.flatten().nonzero()[:, 0].to(self.pool.device)
-        step = self._taking_pages(self._step, new_tokens)
-        return StepAttention(step, self._shape, self.pool.dtype, real_tokens)
-
-    def _step(self, new_tokens: dict[int, int]) -> Step:
-        if max(new_tokens.values()) > 1:
-            return self.pool.step(new_tokens)
-        self.pool.set_decoding(list(new_tokens))
-        return self.pool.decode_step()
+        return is_real

@@ -1,24 +1,20 @@
-"""Linear-attention, state-space and convolution layers, run on packed tokens.
+"""Runs linear-attention, state-space and convolution layers on packed tokens.
 
-The model's own code computes them. We hand it each request's tokens as a row, with that request's
-state in place in the cache.
+The model's own code computes them. We give it each request's tokens as one row of a batch, and put
+that request's state into the cache that it reads.
 """
 
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar, copy_context
 from functools import partial
-from types import MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from slotwise.kvcache import Step
-from slotwise.serving.hf.patch_classes import run_with_forwards
-
-Result = TypeVar("Result")
+from slotwise.serving.hf.modules import Result, forward_patches, is_patching, run_patched
 
 _KINDS = ("conv_states", "recurrent_states")
 
@@ -27,13 +23,15 @@ class Mixer(NamedTuple):
     """A module that carries state from token to token."""
 
     module: torch.nn.Module
-    number: int  # of its cache layer
-    sample: Any  # that layer, after a pass over one row
-    resumes: bool  # if not, it heeds earlier state only when it is given a single token
+    layer_idx: int
+    sample: Any  # its cache layer, after a pass over one row
+    # Some, such as Jamba's, read earlier state only when they are given a single token. They are
+    # fed a prompt's later chunks token by token.
+    resumes: bool
 
     @property
     def state_bytes(self) -> int:
-        """What one request's state takes."""
+        """The size of one request's state."""
         return sum(state.nbytes for state in states_in(self.sample).values())
 
 
@@ -75,16 +73,23 @@ def with_states(sample: Any, states: dict[tuple[str, int], torch.Tensor]) -> Lin
 
 
 class SlotStates:
-    """Every mixer's state for every slot. A request's first token overwrites what its slot held."""
+    """Holds each mixer's state for each slot. A request's first token overwrites what was there."""
 
     def __init__(self, mixers: Sequence[Mixer], slots: int) -> None:
-        self._spare_slot = slots  # takes what idle rows write
-        self._stores = {mixer.module: _Store(mixer, slots + 1) for mixer in mixers}
+        self._mixers = mixers
+        self._idle_slot = slots  # Idle rows write their state to this extra slot.
+        self._states = {
+            mixer.module: {
+                key: state.new_zeros(slots + 1, *state.shape[1:])
+                for key, state in states_in(mixer.sample).items()
+            }
+            for mixer in mixers
+        }
 
     def spans(self, step: Step, counts: Sequence[int] | None) -> list[Span]:
-        """`counts` is None in a decode step, which reads nothing back."""
+        """`counts` has each row's tokens. It is None in a decode step, which reads nothing back."""
         source = step.slots.clamp(min=0).long()
-        target = torch.where(step.active, source, self._spare_slot)
+        target = torch.where(step.active, source, self._idle_slot)
         if counts is None:
             return [Span(0, 1, source, target)]
         positions, starts = step.positions.tolist(), list(itertools.accumulate(counts, initial=0))
@@ -101,81 +106,63 @@ class SlotStates:
 
     def run(self, forward: Callable[[], Result], cache: Cache, spans: list[Span]) -> Result:
         """Calls `forward`, which must give the model `cache`. The caller holds the model's lock."""
-        calls = {module: partial(store.run, cache, spans) for module, store in self._stores.items()}
-        return _run_mixers_through(calls, forward)
+        calls = {each.module: partial(self._run_mixer, each, cache, spans) for each in self._mixers}
+        return _run_with_mixers(calls, forward)
+
+    def _run_mixer(self, mixer: Mixer, cache: Cache, spans: list[Span], call: partial) -> Any:
+        if not mixer.resumes:
+            spans = [single for span in spans for single in span.token_by_token()]
+        tokens = sum(len(span.target) * span.length for span in spans)
+        stored, parts = self._states[mixer.module], {}
+        for span in spans:
+            if span.source is None:
+                layer = LinearAttentionLayer(mixer.sample.number_of_states)
+            else:
+                gathered = {key: each.index_select(0, span.source) for key, each in stored.items()}
+                layer = with_states(mixer.sample, gathered)
+            cache.layers[mixer.layer_idx] = layer
+            parts[span.start] = _call_on(span, tokens, call)
+            for key, state in states_in(layer).items():
+                stored[key].index_copy_(0, span.target, state.to(stored[key].dtype))
+        cache.layers[mixer.layer_idx] = mixer.sample  # This frees the gathered copy.
+        return _pack([parts[start] for start in sorted(parts)])
 
 
 def run_token_by_token(
     mixers: Sequence[Mixer], forward: Callable[[], Result], tokens: int
 ) -> Result:
-    """As stock decodes one request: each mixer finds its state in the cache where it left it."""
+    """Runs the mixers as transformers does when it decodes: their state stays in the cache."""
     spans = [Span(start, 1, None, torch.zeros(1, device="cpu")) for start in range(tokens)]
 
-    def call(stock: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return _pack([_call_on(span, tokens, stock, args, kwargs) for span in spans])
+    def run(call: partial) -> Any:
+        return _pack([_call_on(span, tokens, call) for span in spans])
 
-    return _run_mixers_through({mixer.module: call for mixer in mixers}, forward)
-
-
-_calls: ContextVar[dict[torch.nn.Module, Callable]] = ContextVar("calls of mixers")
+    return _run_with_mixers({mixer.module: run for mixer in mixers}, forward)
 
 
-def _run_mixers_through(calls: Mapping[Any, Callable], forward: Callable[[], Result]) -> Result:
-    """Each of `calls` gets its module's own `forward`, and the arguments that were meant for it."""
-    context = copy_context()
-    context.run(_calls.set, {mixer: partial(call, mixer.forward) for mixer, call in calls.items()})
-    forwards = {mixer: MethodType(_stand_in_for(mixer.forward), mixer) for mixer in calls}
-    return context.run(run_with_forwards, forwards, forward)
+def _run_with_mixers(runs: Mapping[Any, Callable], forward: Callable[[], Result]) -> Result:
+    """Calls `forward`. Each call of a mixer goes to its entry in `runs`, as a `partial`."""
+
+    def intercept(stock: Callable, run: Callable) -> Callable:
+        @torch.compiler.disable
+        def new_forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            call = partial(stock, *args, **kwargs)
+            return run(call) if is_patching.get() else call()
+
+        return new_forward
+
+    forwards = {mixer: intercept(mixer.forward, run) for mixer, run in runs.items()}
+    return run_patched(forward_patches(forwards), forward)
 
 
-def _stand_in_for(stock: Callable) -> Callable:
-    @torch.compiler.disable
-    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        call = _calls.get({}).get(self)  # Another thread finds none.
-        return call(args, kwargs) if call else stock(*args, **kwargs)
+def _call_on(span: Span, tokens: int, call: partial) -> Any:
+    """Makes the call, with each argument that has an entry for every token cut to the span."""
 
-    return forward
-
-
-class _Store:
-    def __init__(self, mixer: Mixer, slots: int) -> None:
-        self._mixer = mixer
-        self._states = {
-            key: state.new_zeros(slots, *state.shape[1:])
-            for key, state in states_in(mixer.sample).items()
-        }
-
-    def run(
-        self, cache: Cache, spans: list[Span], stock: Callable, args: tuple, kwargs: dict[str, Any]
-    ) -> Any:
-        if not self._mixer.resumes:
-            spans = [single for span in spans for single in span.token_by_token()]
-        tokens = sum(len(span.target) * span.length for span in spans)
-        parts = {}
-        for span in spans:
-            cache.layers[self._mixer.number] = layer = self._load(span.source)
-            parts[span.start] = _call_on(span, tokens, stock, args, kwargs)
-            self._save(layer, span.target)
-        cache.layers[self._mixer.number] = self._mixer.sample  # which frees the gathered copy
-        return _pack([parts[start] for start in sorted(parts)])
-
-    def _load(self, slots: torch.Tensor | None) -> Any:
-        if slots is None:
-            return LinearAttentionLayer(self._mixer.sample.number_of_states)
-        gathered = {key: states.index_select(0, slots) for key, states in self._states.items()}
-        return with_states(self._mixer.sample, gathered)
-
-    def _save(self, layer: LinearAttentionLayer, slots: torch.Tensor) -> None:
-        for key, state in states_in(layer).items():
-            self._states[key].index_copy_(0, slots, state.to(self._states[key].dtype))
-
-
-def _call_on(span: Span, tokens: int, stock: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    def take(argument: Any) -> Any:
+    def cut(argument: Any) -> Any:
         is_by_token = isinstance(argument, torch.Tensor) and argument.shape[:2] == (1, tokens)
         return span.take(argument) if is_by_token else argument
 
-    return stock(*map(take, args), **{name: take(value) for name, value in kwargs.items()})
+    return call.func(*map(cut, call.args), **{k: cut(v) for k, v in call.keywords.items()})
 
 
 def _pack(parts: Sequence[Any]) -> Any:
@@ -185,5 +172,5 @@ def _pack(parts: Sequence[Any]) -> Any:
     if parts[0] is None:
         return None
     flat = [part.flatten(0, 1) for part in parts]
-    # Detached, or the compiled code that follows would depend on the shape of the view's base.
+    # Without `detach`, the compiled code that follows would guard on the shape of the view's base.
     return (flat[0] if len(flat) == 1 else torch.cat(flat))[None].detach()

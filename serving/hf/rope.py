@@ -1,4 +1,4 @@
-"""How far a model's positions reach, and whether its rotary frequencies stay constant."""
+"""Reads a model's context length from its config, and whether its RoPE frequencies change."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +10,10 @@ MAX_CONTEXT = 2**20
 
 @dataclass(frozen=True)
 class DynamicRope:
-    """Frequencies that depend on the longest position in a forward pass."""
+    """RoPE whose frequencies depend on the largest position in a forward pass."""
 
-    constant_length: int  # up to here, they do not change
-    switches: bool  # LongRoPE changes once, and keys cached before then must be recomputed
+    constant_length: int  # They do not change up to this length.
+    switches: bool  # LongRoPE changes once, and keys cached before then must be recomputed.
 
 
 def dynamic_rope(model: PreTrainedModel) -> DynamicRope | None:
@@ -26,7 +26,7 @@ def dynamic_rope(model: PreTrainedModel) -> DynamicRope | None:
 
 
 def context_length(model: PreTrainedModel) -> int | None:
-    """Model cards have users add YaRN to a config, and leave its count of positions as it is."""
+    """Users add YaRN to a config, as model cards say, and leave `max_position_embeddings` alone."""
     lengths = [_positions(model)]
     for kind, parameters in _scalings(model):
         if kind == "yarn":
@@ -36,7 +36,7 @@ def context_length(model: PreTrainedModel) -> int | None:
 
 
 def longest_context(model: PreTrainedModel) -> int:
-    """The most that a user may ask for. Configs do not say if they count a linear stretch."""
+    """The most that a user may ask for. A config's length may or may not count linear scaling."""
     if (rope := dynamic_rope(model)) and not rope.switches:
         return MAX_CONTEXT
     factors = (parameters["factor"] for kind, parameters in _scalings(model) if kind == "linear")

@@ -76,5 +76,5 @@ def assert_nothing_leaked(engine):
     engine.clear_prefixes()
     assert not engine.busy
     assert (engine.cache.request_ids, engine.cache.free_pages) == ([], engine.cache.num_pages)
-    for table in engine.cache._allocator.state.tables:  # `free_pages` counts only the first
+    for table in engine.cache.allocator.tables:  # `free_pages` counts only the first
         assert int(table.free_count) == table.num_pages

@@ -14,8 +14,8 @@ from transformers import (
 
 from slotwise.kvcache import OutOfPages
 from slotwise.serving import UnsupportedFeature, attach, detach
+from slotwise.serving.hf.inspection import cache_argument
 from slotwise.serving.hf.paged_cache import PagedCache
-from slotwise.serving.hf.trial import cache_argument
 from tests.serving.tiny import FAMILIES, SIZES, alone, left_padded, random_prompts, tiny_model
 
 PROMPTS = random_prompts(11, 1, 4, 8)

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 from slotwise.serving import Engine, attach
 from slotwise.serving.hf import cpu_linear
 from slotwise.serving.hf.attention import run_paged
-from slotwise.serving.hf.cpu_linear import CpuLinears
+from slotwise.serving.hf.cpu_linear import find_cpu_linears
 from tests.serving.architectures import build
 from tests.serving.tiny import alone, random_prompts, tiny_model
 
@@ -49,8 +49,7 @@ def wide_model():
 
 @torch.no_grad()
 def in_a_pass(module, forward):
-    linears = CpuLinears(module)
-    return run_paged(tiny_model().config, None, lambda: linears.run(forward))
+    return run_paged(tiny_model().config, None, forward, linears=find_cpu_linears(module))
 
 
 @pytest.mark.parametrize("shape", [(256,), (0, 256), (1, 1, 256), (3, 5, 256)])

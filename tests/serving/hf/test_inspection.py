@@ -17,9 +17,8 @@ from transformers.models.llama import modeling_llama
 
 from slotwise.kvcache import LayerSpec
 from slotwise.serving import Engine, UnsupportedFeature, attach
-from slotwise.serving.hf import rounding
-from slotwise.serving.hf.inspection import kv_shape
-from slotwise.serving.hf.packing import find_packing
+from slotwise.serving.hf import inspection
+from slotwise.serving.hf.inspection import inspect_model
 from tests.serving.architectures import build
 from tests.serving.tiny import FAMILIES, alone, tiny_model
 
@@ -32,15 +31,15 @@ from tests.serving.tiny import FAMILIES, alone, tiny_model
         ("gemma2", (LayerSpec(2, 8, window=6, soft_cap=1.0), LayerSpec(2, 8, soft_cap=1.0))),
     ],
 )
-def test_the_shape_is_what_the_model_caches(family, layers):
-    assert kv_shape(tiny_model(family)).layers == layers
+def test_the_specs_are_what_the_model_caches(family, layers):
+    assert inspect_model(tiny_model(family)).layers == layers
 
 
 WINDOWED, FULL = LayerSpec(2, 16, window=7), LayerSpec(2, 16)
 
 
 @pytest.mark.parametrize(
-    ("name", "layers", "numbers"),
+    ("name", "layers", "indices"),
     [
         ("deepseek_v3", [LayerSpec(1, 16 + 8, v_head_dim=16, latent=True)] * 4, (0, 1, 2, 3)),
         ("gpt_oss", [replace(each, sinks=True) for each in (WINDOWED, FULL) * 2], (0, 1, 2, 3)),
@@ -53,9 +52,9 @@ WINDOWED, FULL = LayerSpec(2, 16, window=7), LayerSpec(2, 16)
         ),
     ],
 )
-def test_each_layer_has_a_spec_of_its_own(name, layers, numbers):
-    shape = kv_shape(build(name))
-    assert (list(shape.layers), shape.numbers) == (layers, numbers)
+def test_each_layer_has_a_spec_of_its_own(name, layers, indices):
+    info = inspect_model(build(name))
+    assert (list(info.layers), info.layer_indices) == (layers, indices)
 
 
 def test_a_latent_that_is_not_expanded_by_a_linear_map_is_refused():
@@ -69,7 +68,7 @@ def test_a_latent_that_is_not_expanded_by_a_linear_map_is_refused():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("name", "resumes"), [("qwen3_next", True), ("jamba", False)])
 def test_a_mixer_that_forgets_its_state_between_chunks_is_found(name, resumes, dtype):
-    mixers = find_packing(build(name).to(dtype)).mixers
+    mixers = inspect_model(build(name).to(dtype), packed=True).mixers
     assert {mixer.resumes for mixer in mixers} == {resumes}
 
 
@@ -120,7 +119,7 @@ def test_a_model_without_a_head_is_refused():
 @pytest.mark.parametrize("floor_scale", [2, 8192])
 def test_a_layer_that_counts_positions_from_the_cache_is_found(floor_scale, dtype):
     model = build("llama4_text", floor_scale=floor_scale, attn_scale=1.0).to(dtype)
-    assert find_packing(model).counts_positions
+    assert inspect_model(model, packed=True).counts_positions
 
 
 def test_a_window_that_only_the_cache_applies_is_served_up_to_its_length():
@@ -187,7 +186,7 @@ def test_a_helper_of_eager_attention_that_is_patched_later_is_refused(monkeypatc
 
 
 def far_biased(module, query, key, value, attention_mask, **kwargs):
-    """No trial on a few tokens could show this bias."""
+    """No dummy run on a few tokens could show this bias."""
     places = torch.arange(key.shape[2])
     distance = places[-query.shape[2] :, None] - places
     bias = (5.0 * (distance > 8)).masked_fill(distance < 0, -torch.inf)
@@ -287,7 +286,7 @@ def test_nan_is_no_agreement():
 def test_logits_that_a_model_masks_hide_no_difference():
     for lowest in -torch.inf, torch.finfo(torch.float32).min:
         ours, theirs = torch.tensor([[lowest, 1.5], [lowest, 1.0]])
-        assert rounding.gap([(ours, theirs)]) == 0.5
+        assert inspection._max_error([(ours, theirs)]) == 0.5
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -301,7 +300,7 @@ def test_runs_that_round_differently_are_judged_in_a_wider_dtype(dtype):
 
     model = tiny_model(initializer_range=0.1).to(dtype)
     model.model.layers[0].register_forward_hook(round_by_place)
-    assert not find_packing(model).needs_cache
+    assert not inspect_model(model, packed=True).needs_cache
     assert {weight.dtype for weight in model.parameters()} == {dtype}
 
 
@@ -310,14 +309,31 @@ def test_runs_that_round_differently_are_judged_in_a_wider_dtype(dtype):
 )
 def test_the_usual_models_need_no_wider_run(name, monkeypatch):
     """Their kernels on a GPU may take 16 bits alone."""
-    monkeypatch.setattr(rounding, "_Widened", lambda _: pytest.fail("the runs differ"))
-    packing = find_packing(build(name, floor_scale=8192).bfloat16())
-    assert packing.counts_positions == (name == "llama4_text")
+    monkeypatch.setattr(inspection, "_Upcast", lambda _: pytest.fail("the runs differ"))
+    info = inspect_model(build(name, floor_scale=8192).bfloat16(), packed=True)
+    assert info.counts_positions == (name == "llama4_text")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_in_16_bits_is_no_reason_to_refuse(family, dtype):
     model = tiny_model(family, num_hidden_layers=12).to(dtype)
-    assert len(kv_shape(model).layers) == 12
-    assert not find_packing(model).needs_cache
+    assert len(inspect_model(model).layers) == 12
+    assert not inspect_model(model, packed=True).needs_cache
+
+
+def test_attach_inspects_once_and_never_for_packing():
+    model, passes = tiny_model(), []
+    model.lm_head.register_forward_hook(lambda *_: passes.append(1))
+    attach(model)
+    attach(model)
+    assert len(passes) == 2  # one on our attention, and one on the model's own
+
+
+def test_an_inspection_is_current_until_the_model_changes():
+    model = tiny_model("mistral")
+    info = inspect_model(model, packed=True)
+    inspect_model(model, packed=True)
+    assert info.is_current(model)
+    model.config.sliding_window = 3
+    assert not info.is_current(model)

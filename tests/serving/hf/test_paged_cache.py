@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 
-from slotwise.kvcache.cache import parts_of
+from slotwise.kvcache import OutOfPages
 from slotwise.serving import UnsupportedFeature, attach
+from slotwise.serving.hf.inspection import cache_argument
 from slotwise.serving.hf.paged_cache import PagedCache
-from slotwise.serving.hf.trial import cache_argument
 from tests.serving.architectures import build
 from tests.serving.hf.test_attach import assert_same_when_attached, cache_of, pool_of
 from tests.serving.tiny import alone, left_padded, random_prompts, tiny_model
@@ -172,7 +172,7 @@ def test_when_asked_a_long_reply_takes_only_a_windows_pages(family, share):
     for keep_every_page in True, False:
         attach(model, page_size=4, keep_every_page=keep_every_page)
         assert alone(model, PROMPTS[2], 100) == expected
-        sizes.append(parts_of(pool_of(model))[1].tensor.nbytes)
+        sizes.append(pool_of(model).pool.tensor.nbytes)
     assert sizes[1] < share * sizes[0]
 
 
@@ -182,3 +182,24 @@ def test_a_window_that_is_changed_in_the_config_is_followed():
     before = alone(model, PROMPTS[0], 8)
     model.config.sliding_window = 3
     assert before != alone(model, PROMPTS[0], 8) == alone(reference, PROMPTS[0], 8)
+
+
+def test_a_failed_pass_frees_the_caches_pages_and_later_uses_are_refused():
+    model = tiny_model()
+    attach(model, num_pages=8, page_size=4)
+    _, cache = first_turn(model)
+    with pytest.raises(OutOfPages):
+        model(torch.tensor(random_prompts(40)), **{cache_argument(model): cache})
+    assert cache.pool.free_pages == 8
+    for use in cache.reset, lambda: cache.crop(-1), lambda: copy.deepcopy(cache):
+        with pytest.raises(ValueError, match="gave up its pages"):
+            use()
+
+
+def test_a_hook_may_copy_the_cache_in_the_middle_of_a_pass():
+    model, copies = tiny_model(), []
+    expected = alone(model, PROMPTS[0], 3)
+    attach(model)
+    model.model.register_forward_hook(lambda _, __, out: copies.append(copy.deepcopy(out)))
+    assert alone(model, PROMPTS[0], 3) == expected
+    assert isinstance(cache_of(model, copies[-1]), PagedCache)

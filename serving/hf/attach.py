@@ -13,18 +13,13 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from slotwise.kvcache.checks import whole_number
 from slotwise.serving.errors import UnsupportedFeature
-from slotwise.serving.hf.attention import check_attention_function, lock_of
-from slotwise.serving.hf.cpu_linear import CpuLinears
-from slotwise.serving.hf.dropout import DropoutWarning
-from slotwise.serving.hf.inspection import kv_shape, unwrap
-from slotwise.serving.hf.paged_cache import PagedCache
-from slotwise.serving.hf.pass_cache import keeps_state
-from slotwise.serving.hf.pools import Demand, Pools, PoolSettings
-from slotwise.serving.hf.trial import cache_argument
+from slotwise.serving.hf.attention import check_attention_function, is_recurrent, lock_of
+from slotwise.serving.hf.cpu_linear import find_cpu_linears
+from slotwise.serving.hf.inspection import cache_argument, inspect_model, unwrap
+from slotwise.serving.hf.modules import DropoutWarning
+from slotwise.serving.hf.paged_cache import Capacity, PagedCache, PoolManager
 
-_PAGE_SIZE = 16
-
-# The caches made within the outermost `generate`, a draft model's included.
+# This lists the caches made within the outermost `generate`, a draft model's included.
 _made: ContextVar[list[weakref.ref[PagedCache]]] = ContextVar("caches made")
 
 
@@ -32,7 +27,7 @@ def attach(
     model: torch.nn.Module,
     num_pages: int | None = None,
     memory: int | str | None = None,
-    page_size: int = _PAGE_SIZE,
+    page_size: int = 16,
     kernels: str = "auto",
     *,
     keep_every_page: bool = True,
@@ -44,22 +39,22 @@ def attach(
     pages behind a window or chunk go back to the pool, and a cache cannot be cropped into them.
 
     Attaching again replaces the settings. Raises UnsupportedFeature, and changes nothing, if the
-    model needs what we lack.
+    model needs what we lack. Threads may share the model, and take turns at forward passes.
     """
     model = unwrap(model)
-    kv_shape(model)
+    inspect_model(model)
     page_size = whole_number("page_size", page_size, 1)
-    pools = Pools(model, PoolSettings(num_pages, memory, page_size, kernels, keep_every_page))
+    pools = PoolManager(model, num_pages, memory, page_size, kernels, keep_every_page)
     # A first pool reports bad settings here, and not in some later call.
-    pools.take(Demand(rows=1, length=1))
+    pools.get(Capacity(rows=1, length=1))
     detach(model)
-    _install(model, pools).dropout_warning.check(model)
+    _Attachment(model, pools).dropout_warning.check(model)
 
 
-def attach_unprobed(model: PreTrainedModel) -> None:
-    """For `attn_implementation="slotwise"`, which a model checks before it has any weights."""
+def attach_uninspected(model: PreTrainedModel) -> None:
+    """Serves `attn_implementation="slotwise"`, which a model checks before it has weights."""
     if model.can_generate() and not is_attached(model):
-        _install(model, Pools(model, PoolSettings(None, None, _PAGE_SIZE, "auto")))
+        _Attachment(model, PoolManager(model))
 
 
 def is_attached(model: PreTrainedModel) -> bool:
@@ -76,47 +71,37 @@ def detach(model: torch.nn.Module) -> None:
                 attributes[name] = shadowed
 
 
-def _install(model: PreTrainedModel, pools: Pools) -> "_Attachment":
-    attachment = _Attachment(model, pools)
-    vars(model).update(attachment.overrides(), _slotwise=attachment)
-    return attachment
-
-
 class _Attachment:
-    """Overrides methods on one model object: to make our cache, to serve it and to free it."""
+    """Overrides four methods of one model object, to make our cache, serve it and free it."""
 
-    def __init__(self, model: PreTrainedModel, pools: Pools) -> None:
+    def __init__(self, model: PreTrainedModel, pools: PoolManager) -> None:
         self.pools = pools
         self.dropout_warning = DropoutWarning()
-        # accelerate and PEFT override methods in the same way, and theirs must come back.
-        self.shadowed = {name: vars(model).get(name) for name in [*self._methods(), "_slotwise"]}
         self._model = model
-        self._linears = CpuLinears(model)
+        self._linears = find_cpu_linears(model)
         self._cache_argument = cache_argument(model)
         self._parameters = list(inspect.signature(model.forward).parameters)
-        self._has_told_of_leaving = False
-
-    def overrides(self) -> dict[str, Callable]:
-        overrides: dict[str, Callable] = {}
-        for name, method in self._methods().items():
-            stock = getattr(self._model, name)
-            # generate() reads the signature of forward, which update_wrapper keeps.
-            overrides[name] = update_wrapper(partial(method, stock), stock, updated=())
-        return overrides
-
-    def _methods(self) -> dict[str, Callable]:
-        """`detach` goes in this order, so that the model works wherever it is interrupted."""
-        return {
+        self._has_warned_of_leaving = False
+        # `detach` goes in this order, so that the model works wherever it is interrupted.
+        overrides: dict[str, Any] = {
             "_prepare_cache_for_generation": self._prepare_cache,
             "_update_model_kwargs_for_generation": self._after_step,
             "generate": self._generate,
             "forward": self._forward,
         }
+        for name, method in overrides.items():
+            stock = getattr(model, name)
+            # generate() reads the signature of forward, which update_wrapper keeps.
+            overrides[name] = update_wrapper(partial(method, stock), stock, updated=())
+        overrides["_slotwise"] = self
+        # accelerate and PEFT override methods in the same way, and `detach` brings theirs back.
+        self.shadowed = {name: vars(model).get(name) for name in overrides}
+        vars(model).update(overrides)
 
     def _generate(self, stock: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        kv_shape(self._model)  # `attach` has done so, unless the model was attached by name
+        inspect_model(self._model)  # The model may have changed, or been attached by name.
         self.dropout_warning.check(self._model)
-        self._linears = CpuLinears(self._model)
+        self._linears = find_cpu_linears(self._model)
         context, made = copy_context(), _made.get([])
         context.run(_made.set, made)
         earlier = len(made)
@@ -125,7 +110,7 @@ class _Attachment:
         except BaseException:
             for reference in made[earlier:]:
                 if (cache := reference()) is not None:
-                    cache.give_up()
+                    cache.release()
             raise
 
     def _prepare_cache(
@@ -145,16 +130,17 @@ class _Attachment:
         rows, length = batch_size * copies, max_cache_length + 1
         mask = model_kwargs.get("attention_mask")
         prompt = mask.shape[-1] if isinstance(mask, torch.Tensor) else 1
-        demand = Demand(rows, length, min(prompt, generation_config.prefill_chunk_size or prompt))
+        chunk = min(prompt, generation_config.prefill_chunk_size or prompt)
+        capacity = Capacity(rows, length, chunk)
         if isinstance(given, PagedCache):
-            given.reserve(demand)
+            given.reserve(capacity)
         elif type(made) is DynamicCache and not made.offloading:
-            expires = any(made.is_sliding) and not self.pools.settings.keep_every_page
-            if generation_config.is_assistant and (expires or any(map(keeps_state, made.layers))):
+            expires = any(made.is_sliding) and not self.pools.keep_every_page
+            if generation_config.is_assistant and (expires or any(map(is_recurrent, made.layers))):
                 return  # Rejected drafts are cropped many steps back, which we would not keep.
             model_kwargs[self._cache_argument] = cache = PagedCache(self.pools, rows)
-            _made.get([]).append(weakref.ref(cache))  # before it holds anything
-            cache.open(demand)
+            _made.get([]).append(weakref.ref(cache))  # It is listed before it holds any page.
+            cache.open(capacity)
 
     def _after_step(
         self, stock: Callable, outputs: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
@@ -162,8 +148,8 @@ class _Attachment:
         was_paged = isinstance(model_kwargs.get(self._cache_argument), PagedCache)
         model_kwargs = stock(outputs, model_kwargs, *args, **kwargs)
         is_paged = isinstance(model_kwargs.get(self._cache_argument), PagedCache)
-        if was_paged and not is_paged and not self._has_told_of_leaving:
-            self._has_told_of_leaving = True
+        if was_paged and not is_paged and not self._has_warned_of_leaving:
+            self._has_warned_of_leaving = True
             warnings.warn(
                 "the model left the paged cache for one of its own, as LongRoPE does at its "
                 "switch: the rest of such a call runs as in stock transformers",
@@ -182,5 +168,5 @@ class _Attachment:
                 raise UnsupportedFeature("output_attentions", "detach the model to see them")
             inputs = named.get("input_ids")
             rows, tokens = (named["inputs_embeds"] if inputs is None else inputs).shape[:2]
-            forward = partial(self._linears.run, partial(stock, *args, **kwargs))
-            return cache.run(forward, rows, tokens, named.get("attention_mask"))
+            forward = partial(stock, *args, **kwargs)
+            return cache.run(forward, rows, tokens, named.get("attention_mask"), self._linears)

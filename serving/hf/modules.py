@@ -1,0 +1,160 @@
+"""Looks at the torch modules of a user's model, and patches them for the length of one call."""
+
+import site
+import sys
+import sysconfig
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar, copy_context
+from itertools import chain, starmap
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.nn import Module
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._pytree import tree_leaves
+
+from slotwise.kvcache.transfer import capturing
+
+Result = TypeVar("Result")
+Patch = tuple[dict[str, Any], str, Any]  # an object's `vars`, an attribute's name and its value
+
+# A checkpoint's own code is imported under the second name.
+_TRANSFORMERS = ("transformers", "transformers_modules")
+# These count as libraries even when they are installed from a checkout.
+_LIBRARIES = (*_TRANSFORMERS, "torch", "peft", "accelerate", "slotwise", "builtins")
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+# Other threads see the same patches and hooks, and must get the stock behaviour from them.
+is_patching: ContextVar[bool] = ContextVar("is_patching", default=False)
+_compares_values: ContextVar[bool | None] = ContextVar("compares_values", default=None)
+
+
+def run_patched(patches: Sequence[Patch], work: Callable[[], Result]) -> Result:
+    """Calls `work` with these attributes set, and then puts back what was there.
+
+    This is not a context manager, because Ctrl-C can land on the way into an `__exit__`.
+    """
+    added = [(each, name, None) for each, name, _ in patches if name not in each]
+    replaced = [(each, name, each[name]) for each, name, _ in patches if name in each]
+    restore = chain(starmap(dict.pop, added), starmap(dict.__setitem__, replaced))
+    context = copy_context()
+    context.run(is_patching.set, True)
+    try:
+        for attributes, name, value in patches:
+            attributes[name] = value
+        return context.run(work)
+    finally:
+        list(restore)  # This calls no Python, so no signal handler can run first.
+
+
+def forward_patches(forwards: Mapping[Any, Callable]) -> list[Patch]:
+    """Gives each module another `forward`. Its class stays, because hooks may look at that."""
+    return [(vars(module), "forward", MethodType(new, module)) for module, new in forwards.items()]
+
+
+def has_own_forward(module: Module) -> bool:
+    """Whether the object overrides its class's method, as accelerate and users make it do."""
+    return "forward" in vars(module)
+
+
+def is_from_transformers(code: Any) -> bool:
+    return _package(_namespace_of(code)) in _TRANSFORMERS
+
+
+def is_from_a_library(code: Any) -> bool:
+    """A library's layers keep their state in attributes. A program's own code may read anything."""
+    namespace = _namespace_of(code)
+    is_installed = (namespace.get("__file__") or "").startswith(_INSTALLED)
+    return is_installed or _package(namespace) in (*_LIBRARIES, *sys.builtin_module_names)
+
+
+def _namespace_of(code: Any) -> dict[str, Any]:
+    """A function is judged by its globals, because `functools.wraps` copies `__module__`."""
+    if isinstance(code, type):
+        return getattr(sys.modules.get(code.__module__), "__dict__", {})
+    return getattr(code, "__globals__", {})
+
+
+def _package(namespace: dict[str, Any]) -> str:
+    return namespace.get("__name__", "").partition(".")[0]
+
+
+class DropoutWarning:
+    """Warns once of active dropout. The mode is left alone: the user may train between calls."""
+
+    _has_warned = False
+
+    def check(self, model: Module) -> None:
+        if not self._has_warned and any(m.training and _has_dropout(m) for m in model.modules()):
+            self._has_warned = True
+            message = "the model is in training mode, and dropout makes its tokens random"
+            warnings.warn(f"{message}: call model.eval()", stacklevel=3)
+
+
+def _has_dropout(module: Module) -> bool:
+    if isinstance(module, torch.nn.Dropout):
+        return module.p > 0
+    # Many layers keep only a rate, and call the functional form.
+    rates = (rate for name, rate in vars(module).items() if "drop" in name)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def hook_ids(module: Module) -> list[int]:
+    """The ids of all the hooks that a call of this module runs."""
+    own = *module._forward_pre_hooks, *module._forward_hooks
+    return [*_global_forward_pre_hooks, *_global_forward_hooks, *own]
+
+
+class HookIntervened(Exception):
+    """A hook has changed its module's inputs or outputs."""
+
+
+def run_watching_hooks(
+    dictionaries: Iterable[dict], work: Callable[[], Result], compares_values: bool
+) -> Result:
+    """Calls `work`, and raises HookIntervened as soon as one of these hooks changes a tensor.
+
+    Comparing values waits for the device, but it also shows a write through `.data`.
+    """
+    watched = [
+        (each, key, _WatchedHook(hook.hook if isinstance(hook, _WatchedHook) else hook))
+        for each in dictionaries
+        for key, hook in each.items()
+    ]
+    context = copy_context()
+    context.run(_compares_values.set, compares_values)
+    try:
+        for dictionary, key, wrapper in watched:
+            dictionary[key] = wrapper
+        return context.run(work)
+    finally:
+        for dictionary, key, wrapper in watched:
+            if dictionary.get(key) is wrapper:  # A hook may remove itself.
+                dictionary[key] = wrapper.hook
+
+
+class _WatchedHook(NamedTuple):
+    hook: Callable
+
+    def __call__(self, module: Module, *arguments: Any) -> Any:
+        if (compares_values := _compares_values.get()) is None:
+            return self.hook(module, *arguments)
+        tensors = _tensors_in(arguments)
+        copies = [(t, t.clone()) for t in tensors if compares_values and not capturing(t.device)]
+        versions = _versions(tensors)
+        result = self.hook(module, *arguments)
+        is_replaced = result is not None and result is not arguments[-1]
+        is_written = _versions(_tensors_in(arguments)) != versions
+        if is_replaced or is_written or not all(torch.equal(*pair) for pair in copies):
+            raise HookIntervened
+        return result
+
+
+def _tensors_in(arguments: tuple) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
+    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
