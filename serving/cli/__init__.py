@@ -24,7 +24,7 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(stores.pack)
 app.command()(stores.verify)
-app.command()(servers.split)
+app.command()(stores.split)
 app.command()(servers.serve_experts)
 app.command()(servers.serve_weights)
 app.command()(status.status)
@@ -47,6 +47,7 @@ def _options(
 
 
 def main() -> None:
+    """Exits with 2 for a mistyped option, 1 for a fault, and 128 plus its number for a signal."""
     warnings.formatwarning = lambda message, *_, **__: f"slotwise: {message}\n"
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="slotwise", standalone_mode=False))
@@ -54,12 +55,12 @@ def main() -> None:
         _fail(error.format_message(), error.exit_code)
     except (ValueError, OSError, PeerError) as error:
         _fail(str(error))
-    except ModuleNotFoundError as error:  # a server may be installed without torch
+    except ModuleNotFoundError as error:  # A server may be installed without torch.
         _fail(f"this command needs {error.name}: install slotwise with its dependencies")
     except MemoryError as error:
         _fail(f"out of memory. {error}")
     except RuntimeError as error:
-        # Without torch, it is the standard library's, as for a path that starts "~typo".
+        # Without torch, the standard library raised it, as for a path that starts "~typo".
         if sys.modules.get("torch") and not _is_cache_or_memory_error(error):
             raise
         _fail(str(error))

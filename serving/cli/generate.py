@@ -1,7 +1,8 @@
-"""`slotwise generate`: from options to an engine with requests in it."""
+"""`slotwise generate`: from options to a loaded model and its tokenized prompts."""
 
 import os
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -10,8 +11,8 @@ import typer
 from typer import Argument, Option
 
 from slotwise.rdma.transport.tls import client_context
-from slotwise.serving.cli.prompts import Prompt, gather_prompts, gather_stops
-from slotwise.serving.cli.tls import ClientCert, ClientKey, ServerCa
+from slotwise.serving.cli.prompts import encode, gather_prompts, gather_stops
+from slotwise.serving.cli.status import ClientCert, ClientKey, ServerCa
 
 if TYPE_CHECKING:
     import torch
@@ -104,20 +105,19 @@ def generate(
 
     place = _choose_device(device)
     if kernels == "triton" and place.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"  # read when transformers imports triton, just below
+        os.environ["TRITON_INTERPRET"] = "1"  # It must be set before Triton is imported.
 
     from safetensors import SafetensorError
     from transformers.utils.logging import disable_progress_bar
 
-    from slotwise.serving.cli.detokenize import Answer, Detokenizer
-    from slotwise.serving.cli.jobs import Job, Jobs
-    from slotwise.serving.cli.output import print_answers
-    from slotwise.serving.cli.unpaged import UnpagedEngine
-    from slotwise.serving.engine.arguments import checked_repetition_penalty, checked_sampling
+    from slotwise.serving.cli.answer import Answer, backend_tokenizer
+    from slotwise.serving.cli.output import Job
+    from slotwise.serving.cli.run import run_engine, run_transformers
     from slotwise.serving.engine.engine import Engine
     from slotwise.serving.engine.memory import is_auto
+    from slotwise.serving.engine.request import checked_repetition_penalty, checked_sampling
     from slotwise.serving.errors import UnsupportedFeature
-    from slotwise.serving.hf.attachment import is_attached
+    from slotwise.serving.hf.attach import is_attached
     from slotwise.serving.hf.pool import check_memory
     from slotwise.serving.moe.loader import load_model
 
@@ -133,12 +133,14 @@ def generate(
     config = _open_config(model)
     tokenizer = _open_tokenizer(os.path.expanduser(tokenizer_name or model), config)
     raw = raw or not tokenizer.chat_template
-    jobs = []
-    for prompt in given:
-        token_ids = _encode(tokenizer, prompt, raw)
+    backend, jobs = backend_tokenizer(tokenizer), []
+    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "logprobs": logprobs}
+    for index, prompt in enumerate(given):
+        token_ids = encode(tokenizer, prompt, raw)
         # A turn of a chat starts afresh, and raw text joins its prompt.
-        answer = Answer(Detokenizer(tokenizer, token_ids if raw else []), stops)
-        jobs.append(Job(prompt, token_ids, answer))
+        answer = Answer(backend, token_ids if raw else [], stops)
+        own = {"max_new_tokens": max_new_tokens, "seed": None if seed is None else seed + index}
+        jobs.append(Job(prompt, token_ids, answer, sampling | own))
 
     try:
         loaded: Any = load_model(
@@ -154,11 +156,11 @@ def generate(
         raise ValueError(f"the weights of {model!r} are damaged: {error}") from error
     try:
         if experts and place.type == "cpu":
-            _leave_a_core_to_the_link()
-        _settle_generation_config(loaded, repetition_penalty, ignore_generation_config)
+            _reserve_a_core_for_transfers()
+        _apply_generation_options(loaded, repetition_penalty, ignore_generation_config)
         lengths = [len(job.token_ids) + max_new_tokens - 1 for job in jobs]
         try:
-            engine: Engine | UnpagedEngine = Engine(
+            engine = Engine(
                 loaded,
                 **_sizes(loaded, lengths, page_size, num_pages, memory),
                 draft_tokens=draft_tokens,
@@ -168,15 +170,16 @@ def generate(
                 kv_dtype=torch.float8_e4m3fn if fp8_kv else None,
             )
         except UnsupportedFeature as refusal:
-            # `load_model` has warned of a model that it left on transformers' own cache.
             if is_attached(loaded) and not (experts or weights):
                 raise
-            engine = UnpagedEngine(loaded, refusal)
-        sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-        for index, job in enumerate(jobs):
-            own_seed = None if seed is None else seed + index
-            job.submit(engine, max_new_tokens, seed=own_seed, logprobs=logprobs, **sampling)
-        print_answers(Jobs(engine, jobs, bool(stops)), as_json)
+            # `load_model` has already given the cause for a model that it could not attach.
+            cause = f"{refusal}. " if is_attached(loaded) else ""
+            warnings.warn(
+                f"{cause}Prompts run one at a time, with no pages or drafts", stacklevel=1
+            )
+            run_transformers(loaded, jobs, as_json)
+        else:
+            run_engine(engine, jobs, as_json)
     finally:
         if experts:
             loaded.streamed_experts.close()
@@ -196,10 +199,10 @@ def _choose_device(name: str) -> "torch.device":
     return torch.device(name.lower())
 
 
-def _settle_generation_config(model: Any, repetition_penalty: float | None, ignore: bool) -> None:
+def _apply_generation_options(model: Any, repetition_penalty: float | None, ignore: bool) -> None:
     from transformers import GenerationConfig
 
-    from slotwise.serving.engine.generation_config import refused_settings
+    from slotwise.serving.engine.config import refused_settings
 
     if ignore:
         model.generation_config = GenerationConfig(
@@ -214,8 +217,8 @@ def _settle_generation_config(model: Any, repetition_penalty: float | None, igno
         model.generation_config.repetition_penalty = repetition_penalty
 
 
-def _leave_a_core_to_the_link() -> None:
-    """Or torch's parallel operations wait for the thread that the link displaced."""
+def _reserve_a_core_for_transfers() -> None:
+    """Otherwise torch's parallel operations wait for a thread that the transfers displaced."""
     import torch
 
     if not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
@@ -230,14 +233,14 @@ def _choose_dtype(
     if name != "auto":
         return getattr(torch, _SHORT_DTYPES.get(name, name))
     if streamed:
-        return "auto"  # whatever the server holds
+        return "auto"  # The server's dtype is kept.
     if device.type == "cpu":
         return torch.float32
     return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
 
 
 def _open_config(name: str) -> "PreTrainedConfig":
-    from slotwise.serving.moe.sources import load_config
+    from slotwise.serving.moe.meta_model import load_config
 
     if Path(name).exists() and not Path(name, "config.json").exists():
         raise ValueError(f"{name!r} is not a model folder: it has no config.json")
@@ -288,26 +291,6 @@ def _needs_own_code(name: str) -> bool:
     return True
 
 
-def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: Prompt, raw: bool) -> list[int]:
-    from jinja2 import TemplateError
-
-    if raw and prompt.messages:
-        cause = "--raw skips it" if tokenizer.chat_template else "this model has none"
-        raise ValueError(f'{prompt.source}: "messages" need a chat template, and {cause}')
-    chat = prompt.messages or [{"role": "user", "content": prompt.text}]
-    try:
-        for message in chat:
-            message["content"].encode()  # names what is not UTF-8, which the tokenizer would not
-        encoded: Any = (
-            tokenizer(prompt.text)
-            if raw
-            else tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
-        )
-    except (TemplateError, UnicodeError) as error:
-        raise ValueError(f"{prompt.source}: {error}") from None
-    return encoded.input_ids
-
-
 def _sizes(
     model: "PreTrainedModel",
     lengths: list[int],
@@ -315,7 +298,7 @@ def _sizes(
     num_pages: int | None,
     memory: str | None,
 ) -> dict[str, Any]:
-    """An engine no larger than these requests need."""
+    """Returns the sizes of an engine that is no larger than these requests need."""
     from slotwise.serving.hf.pool import affordable_pages
     from slotwise.serving.hf.rope import longest_context
 

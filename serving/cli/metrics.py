@@ -16,7 +16,7 @@ class StatusCollector:
     """Reads the status at each scrape, so serving costs no more with metrics than without."""
 
     def __init__(self) -> None:
-        self.status: Callable[[], Status] | None = None  # None while the server starts or stops
+        self.status: Callable[[], Status] | None = None  # It is None unless the server is up.
 
     def collect(self) -> Iterator[Metric]:
         status = self.status

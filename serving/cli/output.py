@@ -1,80 +1,143 @@
-"""Drives the engine for `slotwise generate`. Text goes to stdout, and all else to stderr."""
+"""What `slotwise generate` prints. Answers go to stdout, and all else to stderr."""
 
 import json
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from rich.console import Console
 
-from slotwise.serving.cli.jobs import AnyEngine, Job, Jobs
-from slotwise.serving.engine.engine import Engine
+from slotwise.serving.cli.answer import Answer
+from slotwise.serving.cli.prompts import Prompt
+from slotwise.serving.engine.request import Request, Stats
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 
 
-def print_answers(jobs: Jobs, as_json: bool) -> None:
-    """Whatever ends the run, a signal or a fault, the finished answers are printed."""
-    with jobs.signals:
+@dataclass
+class Job:
+    """A prompt, with its request or the reason that it was refused."""
+
+    prompt: Prompt
+    token_ids: list[int]
+    answer: Answer
+    options: dict[str, Any]  # These are the other arguments of `Engine.submit`.
+    request: Request | None = None
+    refusal: str | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.request is None or self.request.done or self.answer.has_stopped
+
+    @property
+    def error(self) -> str | None:
+        """A burst may run on past a stop string, and what fails there is no part of the answer."""
+        if self.request is None:
+            return self.refusal
+        return None if self.answer.has_stopped else self.request.error
+
+    def submit(self, submit: Callable[..., Request]) -> None:
         try:
-            stats = (_print_json if as_json else _print_text)(jobs)
-        finally:
-            _print_failures(jobs.all)
-        _print_summary(stats)
+            self.request = submit(self.token_ids, **self.options)
+        except ValueError as error:
+            self.refusal = str(error)
+            _warn(f"refused {self.prompt.text[:40]!r}: {error}")
+
+    def read(self, is_last: bool = False) -> Answer:
+        if self.request:
+            self.answer.follow(self.request.output, is_last or self.request.done)
+        return self.answer
+
+    def as_json(self) -> dict:
+        answer, request = self.read(is_last=True), self.request
+        output: dict = {"prompt": self.prompt.text, "text": answer.text}
+        output["token_ids"] = request.output[: answer.num_tokens] if request else []
+        reason = (request.finish_reason or "cancelled") if request else "error"
+        output["finish_reason"] = "stop" if answer.has_stopped else reason
+        if self.prompt.messages:
+            output["messages"] = self.prompt.messages
+        if request and request.logprobs is not None:
+            output["logprobs"] = request.logprobs[: answer.num_tokens]
+        return output | {"error": self.error} if self.error else output
 
 
-def _print_text(jobs: Jobs) -> dict:
-    """Streams the answers in order. Later ones are computed while the first are printed."""
-    start = time.perf_counter()
-    unprinted = deque(job for job in jobs.all if job.request)
-    try:
-        while unprinted:
-            _run_until(partial(_has_answered, unprinted[0]), jobs)
-            _stream(unprinted.popleft(), jobs)
-    finally:
-        for job in unprinted:
-            job.read()  # it may have met a stop string in the step that was cut short
-            if job.done:
-                _stream(job, jobs)
-    return _stats(jobs.engine, time.perf_counter() - start, is_complete=True)
+class Printer:
+    """Streams the answers in order, while later ones are computed, or prints JSON at the end."""
+
+    def __init__(self, jobs: Sequence[Job], as_json: bool, stats: Stats, builds: bool) -> None:
+        self._jobs, self._as_json, self._stats = jobs, as_json, stats
+        self._builds_kernels = builds
+        self._unprinted = deque(job for job in jobs if job.request and not as_json)
+        self._num_printed: int | None = None  # Characters of the first of those, once it has begun.
+        self._status = Console(stderr=True).status("")
+        self._started = self._logged = time.monotonic()
+
+    def update(self) -> None:
+        """Prints what is new. With nothing to stream, it shows progress."""
+        while self._unprinted and (self._unprinted[0].done or self._unprinted[0].read().num_tokens):
+            if not self._unprinted[0].done:
+                self._print_more(is_last=False)
+                return
+            self._print_more(is_last=True)
+        if self._status.console.is_terminal:
+            self._status.update(self._progress())
+            self._status.start()
+        elif time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES:
+            print(self._progress(), file=sys.stderr)
+            self._logged = time.monotonic()
+
+    def finish(self, **details: Any) -> dict[str, Any]:
+        """Prints the finished answers, whatever ended the run. Returns the run's statistics."""
+        seconds = time.monotonic() - self._started
+        speed = {"seconds": seconds, "tokens_per_second": self._stats.generated_tokens / seconds}
+        stats = asdict(self._stats) | speed | details
+        self._status.stop()
+        while self._unprinted:
+            job = self._unprinted[0]
+            job.read()  # It may have met a stop string in the step that was interrupted.
+            if job.done or self._num_printed is not None:
+                self._print_more(is_last=True)
+            else:
+                self._unprinted.popleft()
+        if self._as_json:
+            outputs = [job.as_json() for job in self._jobs]
+            print(json.dumps({"outputs": outputs, "stats": stats}), flush=True)
+        for job in self._jobs:
+            if job.request and job.error:
+                _warn(f"{job.prompt.text[:40]!r} failed: {job.error}")
+        if unfinished := sum(not job.done for job in self._jobs):
+            _warn(f"ended with {unfinished} of {len(self._jobs)} unfinished")
+        return stats
+
+    def _progress(self) -> str:
+        if self._builds_kernels and not self._stats.prefill_tokens:
+            return "starting: FlashInfer builds its kernels at first use, which takes minutes"
+        return (
+            f"{sum(job.done for job in self._jobs)} of {len(self._jobs)} prompts done, "
+            f"{self._stats.prefill_tokens} tokens read, {self._stats.generated_tokens} generated"
+        )
+
+    def _print_more(self, is_last: bool) -> None:
+        job = self._unprinted[0]
+        self._status.stop()
+        if self._num_printed is None and len(self._jobs) > 1:
+            print(f"> {job.prompt.text}")
+        text = job.read(is_last).text
+        print(text[self._num_printed :], end="\n" if is_last else "", flush=True)
+        self._num_printed, self._logged = len(text), time.monotonic()
+        if is_last:
+            self._num_printed = None
+            self._unprinted.popleft()
 
 
-def _stream(job: Job, jobs: Jobs) -> None:
-    if len(jobs.all) > 1:
-        print(f"> {job.prompt.text}")
-    printed = 0
-    try:
-        while not job.done:
-            print(job.read().text[printed:], end="", flush=True)
-            printed = len(job.answer.text)
-            jobs.step()
-    finally:
-        print(job.read(is_last=True).text[printed:], flush=True)
+def _warn(message: str) -> None:
+    print(f"slotwise: {message}", file=sys.stderr)
 
 
-def _print_json(jobs: Jobs) -> dict:
-    start, is_complete = time.perf_counter(), False
-    try:
-        _run_until(lambda: not jobs.engine.busy, jobs)
-        is_complete = True
-    finally:
-        stats = _stats(jobs.engine, time.perf_counter() - start, is_complete)
-        print(json.dumps({"outputs": list(map(_as_json, jobs.all)), "stats": stats}), flush=True)
-    return stats
-
-
-def _print_failures(jobs: Sequence[Job]) -> None:
-    for job in jobs:
-        if job.request and job.error:
-            print(f"slotwise: {job.prompt.text[:40]!r} failed: {job.error}", file=sys.stderr)
-    if unfinished := sum(not job.done for job in jobs):
-        print(f"slotwise: ended with {unfinished} of {len(jobs)} unfinished", file=sys.stderr)
-
-
-def _print_summary(stats: dict) -> None:
+def print_summary(stats: dict) -> None:
     if not stats["generated_tokens"]:
         return
     parts = [
@@ -95,73 +158,3 @@ def _print_summary(stats: dict) -> None:
             f"{stats['expert_reads'] / uses:.2f} reads a use"
         )
     print("; ".join(parts), file=sys.stderr)
-
-
-def _as_json(job: Job) -> dict:
-    answer, request = job.read(is_last=True), job.request
-    token_ids = request.output[: answer.num_tokens] if request else []
-    output: dict = {"prompt": job.prompt.text, "text": answer.text, "token_ids": token_ids}
-    output["finish_reason"] = job.finish_reason
-    if job.prompt.messages:
-        output["messages"] = job.prompt.messages
-    if request and request.logprobs is not None:
-        output["logprobs"] = request.logprobs[: answer.num_tokens]
-    return output | {"error": job.error} if job.error else output
-
-
-def _has_answered(job: Job) -> bool:
-    return job.done or bool(job.read().num_tokens)
-
-
-def _run_until(done: Callable[[], bool], jobs: Jobs) -> None:
-    """Shows progress: a live line on a terminal, and now and then a line in a log."""
-    if done():
-        return
-    console = Console(stderr=True)
-    logged = time.monotonic()
-    with console.status(_progress(jobs)) as status:
-        while not done():
-            jobs.step()
-            if console.is_terminal:
-                status.update(_progress(jobs))
-            elif time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
-                print(_progress(jobs), file=sys.stderr)
-                logged = time.monotonic()
-
-
-def _progress(jobs: Jobs) -> str:
-    engine, stats = jobs.engine, jobs.engine.stats
-    if (
-        isinstance(engine, Engine)
-        and engine.cache.device.type == "cuda"
-        and not stats.prefill_tokens
-    ):
-        return "starting: FlashInfer builds its kernels at first use, which takes minutes"
-    finished = sum(job.done for job in jobs.all)
-    return (
-        f"{finished} of {len(jobs.all)} prompts done, {stats.prefill_tokens} tokens read, "
-        f"{stats.generated_tokens} generated"
-    )
-
-
-def _stats(engine: AnyEngine, seconds: float, is_complete: bool) -> dict:
-    """Only a complete run asks the device, which a fault may have left unable to answer."""
-    stats = asdict(engine.stats)
-    stats |= {"seconds": seconds, "tokens_per_second": engine.stats.generated_tokens / seconds}
-    if not isinstance(engine, Engine):
-        unpaged = {
-            "kernels": "torch",
-            "attention": ["transformers"],
-            "num_pages": 0,
-            "free_pages": 0,
-        }
-        return stats | {"device": str(engine.device)} | unpaged
-    if is_complete:
-        engine.clear_prefixes()
-    return stats | {
-        "device": str(engine.cache.device),
-        "kernels": engine.cache.kernels,
-        "attention": list(engine.cache.attention_backends),
-        "num_pages": engine.cache.num_pages,
-        "free_pages": engine.cache.free_pages if is_complete else None,
-    }

@@ -14,8 +14,8 @@ _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
 class Prompt(NamedTuple):
-    text: str  # of a chat, the last message
-    source: str  # where it was given, for an error to name
+    text: str  # For a chat, this is the last message.
+    source: str  # An error names this as the place where the prompt was given.
     messages: list[dict[str, Any]] | None = None
 
 
@@ -36,11 +36,31 @@ def gather_stops(typed: list[str]) -> list[str]:
     return typed + [stop.replace(r"\n", "\n").replace(r"\t", "\t") for stop in typed]
 
 
+def encode(tokenizer: Any, prompt: Prompt, raw: bool) -> list[int]:
+    from jinja2 import TemplateError
+
+    if raw and prompt.messages:
+        cause = "--raw skips it" if tokenizer.chat_template else "this model has none"
+        raise ValueError(f'{prompt.source}: "messages" need a chat template, and {cause}')
+    chat = prompt.messages or [{"role": "user", "content": prompt.text}]
+    try:
+        for message in chat:
+            message["content"].encode()  # A tokenizer would not say what is wrong.
+        encoded = (
+            tokenizer(prompt.text)
+            if raw
+            else tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+        )
+    except (TemplateError, UnicodeError) as error:
+        raise ValueError(f"{prompt.source}: {error}") from None
+    return encoded.input_ids
+
+
 def _is_piped() -> bool:
     """A terminal and /dev/null are character devices, and nobody sends prompts through those."""
     try:
         return bool(sys.stdin) and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
-    except io.UnsupportedOperation:  # a program that calls us has put its own stream there
+    except io.UnsupportedOperation:  # A program that calls us has put its own stream there.
         return True
 
 
@@ -82,7 +102,7 @@ def _parse_json(line: str, source: str) -> Prompt:
         raise ValueError(
             f'{source}: "messages" must list objects whose "role" and "content" are strings'
         )
-    for message in messages:  # some templates pass over a message whose role is "User"
+    for message in messages:  # Some templates skip a message whose role is "User".
         message["role"] = message["role"].strip().lower()
     return Prompt(messages[-1]["content"], source, messages)
 

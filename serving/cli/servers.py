@@ -1,4 +1,4 @@
-"""`slotwise split`, `slotwise serve-experts` and `slotwise serve-weights`."""
+"""`slotwise serve-experts` and `slotwise serve-weights`."""
 
 import logging
 from collections.abc import Callable
@@ -9,13 +9,12 @@ from typing import Annotated, TypeVar
 import typer
 
 from slotwise.rdma import ExpertServer, WeightServer
-from slotwise.rdma.pack.hub import model_folder
+from slotwise.rdma.pack.checkpoint import model_folder
 from slotwise.rdma.server.base import Server, ServerOptions
-from slotwise.rdma.server.folders import list_names
-from slotwise.rdma.store.expert_store import ExpertStore
-from slotwise.rdma.store.shards import Shard
+from slotwise.rdma.status import list_names
 from slotwise.rdma.transport.tls import server_context
 from slotwise.serving.cli.signals import ServerSignals
+from slotwise.serving.cli.stores import describe_shard
 
 AnyServer = TypeVar("AnyServer", bound=Server)
 log = logging.getLogger("slotwise.rdma")
@@ -48,17 +47,6 @@ MetricsPort = Annotated[
 MetricsHost = Annotated[str, typer.Option(help="Their address; 0.0.0.0 serves other hosts.")]
 
 
-def split(
-    store: Annotated[Path, typer.Argument(help="An expert store, from `slotwise pack`.")],
-    folder: Annotated[Path, typer.Argument(help="The folder to make.")],
-    shard: Annotated[str, typer.Option(metavar="I/N", help="Which of N shards, from 0.")],
-) -> None:
-    """Copy one shard's records to a folder, for a host that has no room for the whole store."""
-    part = ExpertStore(store, Shard.parse(shard))
-    part.split(folder)
-    print(f"copied {_describe_shard(str(part.shard), part.experts)} to {folder}")
-
-
 def serve_experts(
     store: Annotated[Path, typer.Argument(help="An expert store, from `slotwise pack`.")],
     listen: Listen = "127.0.0.1:9909",
@@ -78,17 +66,21 @@ def serve_experts(
     metrics_host: MetricsHost = "127.0.0.1",
 ) -> None:
     """Serve an expert store over RDMA and TCP."""
-    options = _options(rail, allow, max_connections, traffic_class, service_level)
-    options["tls"] = server_context(tls_cert, tls_key, tls_ca)
+    options = ServerOptions(
+        rails=rail or (),
+        allow=allow or (),
+        tls=server_context(tls_cert, tls_key, tls_ca),
+        max_connections=max_connections,
+        traffic_class=traffic_class,
+        service_level=service_level,
+    )
 
     def start() -> ExpertServer:
         return ExpertServer(store, listen, verify=verify, shard=shard, **options)
 
     def describe(server: ExpertServer) -> str:
         whole = len(server.experts) == server.manifest.num_experts
-        return (
-            str(store) if whole else f"{_describe_shard(server.shard, server.experts)} of {store}"
-        )
+        return str(store) if whole else f"{describe_shard(server.shard, server.experts)} of {store}"
 
     def keep_store(_: ExpertServer) -> None:
         log.info("SIGHUP changes nothing: an expert server keeps its store until it is restarted")
@@ -114,8 +106,14 @@ def serve_weights(
     metrics_host: MetricsHost = "127.0.0.1",
 ) -> None:
     """Serve safetensors folders over RDMA and TCP, each under its own name. SIGHUP rescans."""
-    options = _options(rail, allow, max_connections, traffic_class, service_level)
-    options["tls"] = server_context(tls_cert, tls_key, tls_ca)
+    options = ServerOptions(
+        rails=rail or (),
+        allow=allow or (),
+        tls=server_context(tls_cert, tls_key, tls_ca),
+        max_connections=max_connections,
+        traffic_class=traffic_class,
+        service_level=service_level,
+    )
 
     def start() -> WeightServer:
         return WeightServer(map(model_folder, models), listen, **options)
@@ -133,26 +131,6 @@ def serve_weights(
     _run(start, lambda server: list_names(server.names), rescan, metrics_host, metrics_port)
 
 
-def _describe_shard(shard: str, experts: range) -> str:
-    return f"shard {shard} (experts {experts[0]} to {experts[-1]})"
-
-
-def _options(
-    rails: list[str] | None,
-    allow: list[str] | None,
-    max_connections: int,
-    traffic_class: int | None,
-    service_level: int | None,
-) -> ServerOptions:
-    return ServerOptions(
-        rails=rails or (),
-        allow=allow or (),
-        max_connections=max_connections,
-        traffic_class=traffic_class,
-        service_level=service_level,
-    )
-
-
 def _run(
     start: Callable[[], AnyServer],
     describe: Callable[[AnyServer], str],
@@ -163,7 +141,7 @@ def _run(
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
     with ServerSignals() as signals, ExitStack() as running:
-        if metrics_port is not None:  # first, so that a mistake shows before the slow start
+        if metrics_port is not None:  # This comes first, so a mistake shows before the slow start.
             try:
                 from slotwise.serving.cli.metrics import serve_metrics
             except ModuleNotFoundError:

@@ -22,10 +22,11 @@ class DeferredSignals:
         self._is_interruptible = False
         self._previous: dict[int, Any] = {}
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP.
                 self._previous[number] = signal.signal(number, self._receive)
+        return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
@@ -35,19 +36,29 @@ class DeferredSignals:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For an engine's step, which may take minutes while it builds kernels."""
-        self._is_interruptible = True
+        """Wraps the model's work, which may take minutes while kernels are built."""
         try:
-            if self._received:
-                raise KeyboardInterrupt
+            self._allow_interrupts()
             yield
         finally:
             self._is_interruptible = False
 
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Wraps output inside an `interruptible` block."""
+        self._is_interruptible = False
+        yield
+        self._allow_interrupts()
+
+    def _allow_interrupts(self) -> None:
+        self._is_interruptible = True
+        if self._received:
+            self._receive(self._received, None)
+
     def _receive(self, number: int, _: object) -> None:
         self._received = self._received or number
         if self._is_interruptible:
-            self._is_interruptible = False  # `timeout` and a closing terminal signal twice
+            self._is_interruptible = False  # `timeout` and a closing terminal signal twice.
             raise KeyboardInterrupt
 
 

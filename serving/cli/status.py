@@ -5,21 +5,29 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 from rich.filesize import decimal
 
-from slotwise.rdma.client.status import ask_status
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.status import Status, printable
+from slotwise.rdma.status import Status, ask_status, printable
 from slotwise.rdma.transport.address import EXPERT_PORT, Address
 from slotwise.rdma.transport.channel import Deadline
 from slotwise.rdma.transport.tls import client_context
-from slotwise.serving.cli.tls import ClientCert, ClientKey, ServerCa
 
-Answer = Status | PeerError
+Reply = Status | PeerError
+
+# `slotwise generate` has these options too.
+ClientCert = Annotated[Path | None, typer.Option(help="This client's certificate, for mutual TLS.")]
+ClientKey = Annotated[
+    Path | None, typer.Option(help="Its key, unless the certificate file has it.")
+]
+ServerCa = Annotated[
+    Path | None, typer.Option(help="The authority that signs servers' certificates.")
+]
 
 
 def status(
@@ -38,7 +46,7 @@ def status(
     servers = Address.parse_all(addresses, EXPERT_PORT)
     tls, deadline = client_context(tls_cert, tls_key, tls_ca), Deadline(timeout)
 
-    def ask(address: Address) -> Answer:
+    def ask(address: Address) -> Reply:
         try:
             return ask_status(address, deadline, tls)
         except PeerError as fault:
@@ -46,35 +54,35 @@ def status(
 
     with ThreadPoolExecutor(len(servers)) as pool:
         try:
-            answers = dict(zip(servers, pool.map(ask, servers), strict=True))
+            replies = dict(zip(servers, pool.map(ask, servers), strict=True))
         finally:
-            deadline.expire()  # so that Ctrl-C waits for no server
+            deadline.expire()  # Otherwise Ctrl-C would wait for every server.
     if as_json:
-        print(json.dumps([_as_json(*each) for each in answers.items()], indent=2))
+        print(json.dumps([_as_json(*each) for each in replies.items()], indent=2))
     else:
-        print("\n\n".join("\n".join(map(printable, _lines(*each))) for each in answers.items()))
-    if not all(map(_is_healthy, answers.values())):
+        print("\n\n".join("\n".join(map(printable, _lines(*each))) for each in replies.items()))
+    if not all(map(_is_healthy, replies.values())):
         raise typer.Exit(1)
 
 
-def _is_healthy(answer: Answer) -> bool:
+def _is_healthy(reply: Reply) -> bool:
     """A full server is at work, and restarting it would only drop its clients."""
-    return isinstance(answer, Status) and not answer.damage
+    return isinstance(reply, Status) and not reply.damage
 
 
-def _as_json(address: Address, answer: Answer) -> dict[str, Any]:
-    details = msgspec.to_builtins(answer) if isinstance(answer, Status) else {"error": str(answer)}
-    return {"address": str(address), "healthy": _is_healthy(answer), **details}
+def _as_json(address: Address, reply: Reply) -> dict[str, Any]:
+    details = msgspec.to_builtins(reply) if isinstance(reply, Status) else {"error": str(reply)}
+    return {"address": str(address), "healthy": _is_healthy(reply), **details}
 
 
-def _lines(address: Address, answer: Answer) -> Iterator[str]:
-    if isinstance(answer, PeerError):
-        yield f"{address}: no status: {answer}"
+def _lines(address: Address, reply: Reply) -> Iterator[str]:
+    if isinstance(reply, PeerError):
+        yield f"{address}: no status: {reply}"
         return
-    state = "damaged" if answer.damage else "healthy, but full" if answer.full else "healthy"
-    kind = "expert" if answer.kind == "experts" else "weight"
+    state = "damaged" if reply.damage else "healthy, but full" if reply.full else "healthy"
+    kind = "expert" if reply.kind == "experts" else "weight"
     yield f"{address}: {kind} server, {state}"
-    for label, text in (*_holdings(answer), *_activity(answer)):
+    for label, text in (*_holdings(reply), *_activity(reply)):
         yield f"  {label:<11}{text}"
 
 

@@ -1,4 +1,4 @@
-"""`slotwise pack` and `slotwise verify`."""
+"""`slotwise pack`, `slotwise verify` and `slotwise split`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from slotwise.rdma.pack.hub import model_folder
+from slotwise.rdma.pack.checkpoint import model_folder
+from slotwise.rdma.store.expert_store import ExpertStore
+from slotwise.rdma.store.shards import Shard
 
 
 def pack(
@@ -34,8 +36,6 @@ def pack(
 
 def verify(store: Annotated[Path, typer.Argument(help="An expert store.")]) -> None:
     """Check every record of an expert store, and name the damaged ones."""
-    from slotwise.rdma.store.expert_store import ExpertStore
-    from slotwise.rdma.store.manifest import PackedManifest
 
     opened = ExpertStore(store)
     layers, damaged = opened.manifest.num_moe_layers, set()
@@ -48,10 +48,25 @@ def verify(store: Annotated[Path, typer.Argument(help="An expert store.")]) -> N
     records = layers * len(opened.experts)
     if damaged:
         raise ValueError(f"{len(damaged)} of the {records} records in {store} are damaged")
-    if isinstance(opened.manifest, PackedManifest):
+    if opened.manifest.is_packed:
         print(f"all {records} records match their checksums")
     else:
         print(f"all {records} records have the right headers; NVFP4 stores carry no checksums")
+
+
+def split(
+    store: Annotated[Path, typer.Argument(help="An expert store, from `slotwise pack`.")],
+    folder: Annotated[Path, typer.Argument(help="The folder to make.")],
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Which of N shards, from 0.")],
+) -> None:
+    """Copy one shard's records to a folder, for a host that has no room for the whole store."""
+    part = ExpertStore(store, Shard.parse(shard))
+    part.split(folder)
+    print(f"copied {describe_shard(str(part.shard), part.experts)} to {folder}")
+
+
+def describe_shard(shard: str, experts: range) -> str:
+    return f"shard {shard} (experts {experts[0]} to {experts[-1]})"
 
 
 @contextmanager
@@ -65,7 +80,7 @@ def _progress(label: str) -> Iterator[Callable[[int, int], None]]:
 
     def advance(done: int, total: int) -> None:
         bar.update(task, completed=done, total=total)
-        bar.start()  # not before there is progress, so that an early error stands alone
+        bar.start()  # The bar waits for progress, so that an early error stands alone.
 
     try:
         yield advance

@@ -7,7 +7,7 @@ import torch
 
 from slotwise.kvcache import Step
 from slotwise.rdma.transport.verbs import pyverbs_api
-from slotwise.serving.cli import doctor, toolchain
+from slotwise.serving.cli import doctor
 from tests.conftest import HAS_GPU
 from tests.rdma.fake_verbs import Adapter, Fabric, infiniband
 
@@ -22,6 +22,9 @@ def script(path, text):
 @pytest.fixture
 def toolkit(tmp_path, monkeypatch):
     """A made-up CUDA toolkit, and a PATH with no nvcc yet."""
+    from flashinfer.jit import cpp_ext
+
+    monkeypatch.setattr(cpp_ext, "get_cuda_path", cpp_ext.get_cuda_path.__wrapped__)  # no cache
     home = tmp_path / "cuda 13"
     script(home / "bin/nvcc", f"echo '#$ TOP={home}/bin/..' >&2")
     (home / "include").mkdir()
@@ -34,8 +37,8 @@ def toolkit(tmp_path, monkeypatch):
     return home
 
 
-def finding(name):
-    return next(each for each in toolchain.toolchain(required=True) if each.name == name)
+def result(name):
+    return next(each for each in doctor.toolchain(required=True) if each.name == name)
 
 
 def test_doctor_names_what_is_missing_and_how_to_mend_it(slotwise, monkeypatch):
@@ -71,25 +74,31 @@ def test_an_nvcc_that_misleads_flashinfer_is_found_out(kind, toolkit, tmp_path, 
         (tmp_path / "local/bin/nvcc").symlink_to(toolkit / "bin/nvcc")
     else:
         script(tmp_path / "local/bin/nvcc", f'exec "{toolkit}/bin/nvcc" "$@"')
-    found = finding("CUDA toolkit")
-    assert f"looks in {get_cuda_path.__wrapped__()}, which has no include/" in found.detail
+    found = result("CUDA toolkit")
+    assert f"looks in {get_cuda_path()}, which has no include/" in found.detail
     assert found.remedy == f"export CUDA_HOME='{toolkit}'"
     monkeypatch.setenv("CUDA_HOME", str(toolkit))
-    assert finding("CUDA toolkit")[1:3] == (get_cuda_path.__wrapped__(), None)
+    assert result("CUDA toolkit")[1:3] == (get_cuda_path(), None)
 
 
 def test_a_wrong_cuda_home_is_not_saved_by_a_good_path(toolkit, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(toolkit / "bin"))
-    assert finding("CUDA toolkit").remedy is None
+    monkeypatch.setenv("PATH", f"{toolkit}/bin:{tmp_path}/local/bin")
+    assert result("CUDA toolkit").remedy is None
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert "has no bin/nvcc" in finding("CUDA toolkit").detail
+    assert "has no bin/nvcc" in result("CUDA toolkit").detail
+
+
+def test_without_flashinfer_the_toolkit_is_not_found_and_doctor_goes_on(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer.jit.cpp_ext", None)
+    assert "flashinfer" in result("CUDA toolkit").detail
+    assert "CUDA_HOME" in result("CUDA toolkit").remedy
 
 
 def test_pythons_header_is_looked_for(tmp_path, monkeypatch):
     monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
-    assert finding("Python.h").remedy.endswith("-dev")
+    assert result("Python.h").remedy.endswith("-dev")
     (tmp_path / "Python.h").touch()
-    assert finding("Python.h").remedy is None
+    assert result("Python.h").remedy is None
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")
@@ -100,7 +109,7 @@ def test_a_build_with_no_gpu_fails(slotwise, monkeypatch):
 
 
 def test_a_build_runs_flashinfer(flashinfer, device):
-    found = toolchain.build_and_run(device)
+    found = doctor.build_and_run(device)
     assert (found.detail, found.remedy) == ("flashinfer-prefill agrees with torch", None)
 
 
@@ -113,5 +122,5 @@ def test_a_build_that_falls_back_shows_the_whole_message(monkeypatch):
         return attend(*args)
 
     monkeypatch.setattr(Step, "attend", attend_and_warn)
-    found = toolchain.build_and_run("cpu")
+    found = doctor.build_and_run("cpu")
     assert (found.detail, found.required) == (message, True)

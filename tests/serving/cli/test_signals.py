@@ -7,8 +7,8 @@ import pytest
 
 from slotwise.kvcache import KvCacheError
 from slotwise.serving import Engine
-from slotwise.serving.cli.detokenize import Answer
-from slotwise.serving.engine.model_runner import Runner
+from slotwise.serving.cli.answer import Answer
+from slotwise.serving.engine.model_runner import ModelRunner
 from tests.serving.cli.words import text_of
 from tests.serving.tiny import alone
 
@@ -79,7 +79,7 @@ ENDINGS = [
 
 @pytest.mark.parametrize(("ending", "status"), ENDINGS)
 def test_json_has_every_answer_so_far(generate, answers, at_call, ending, status):
-    at_call(Runner, "decode", 3, ending)
+    at_call(ModelRunner, "_decode", 3, ending)
     run = generate("--json")
     assert outcomes(run) == [
         (reason, tokens[:3], " " + text_of(tokens[:3]))
@@ -92,7 +92,7 @@ def test_json_has_every_answer_so_far(generate, answers, at_call, ending, status
 def test_text_has_the_answers_that_finished_behind_the_first(
     generate, answers, at_call, ending, status
 ):
-    at_call(Runner, "decode", 3, ending)
+    at_call(ModelRunner, "_decode", 3, ending)
     run = generate()
     printed = [f"> w{prompt}\n {text_of(tokens[:3])}\n" for prompt, tokens in answers.items()]
     assert (run.out, run.status) == ("".join(printed[:2]), status)
@@ -100,15 +100,15 @@ def test_text_has_the_answers_that_finished_behind_the_first(
 
 def test_an_engine_that_cannot_recover_loses_no_answer(generate, at_call, monkeypatch):
     def fail_for_good():
-        monkeypatch.setattr(Engine, "_recover", lambda _: fail())
+        monkeypatch.setattr(Engine, "_recover_if_dirty", lambda _: fail())
         fail()
 
-    at_call(Runner, "decode", 3, fail_for_good)
+    at_call(ModelRunner, "_decode", 3, fail_for_good)
     assert [each[0] for each in outcomes(generate("--json"))] == ["cancelled", "stop", "cancelled"]
 
 
 def test_a_second_signal_does_not_cut_the_output_short(generate, answers, at_call):
-    at_call(Runner, "decode", 3, sending(signal.SIGTERM))
+    at_call(ModelRunner, "_decode", 3, sending(signal.SIGTERM))
     at_call(Answer, "follow", 2, sending(signal.SIGINT))
     run = generate("--json")
     assert [each[1] for each in outcomes(run)] == [tokens[:3] for tokens in answers.values()]
@@ -123,7 +123,7 @@ def test_a_signal_between_steps_ends_the_run_before_the_next(generate, answers, 
 
 
 def test_nohup_is_obeyed(generate, answers, at_call):
-    at_call(Runner, "decode", 3, sending(signal.SIGHUP))
+    at_call(ModelRunner, "_decode", 3, sending(signal.SIGHUP))
     previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         run = generate("--json")

@@ -2,18 +2,20 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
 from slotwise.rdma import ExpertServer, WeightServer
 from slotwise.rdma.transport.tls import server_context
-from slotwise.serving import load_model
+from slotwise.serving import Engine, UnsupportedFeature, load_model
+from slotwise.serving.cli.run import RequestSampler
 from tests.certificates import mutual_tls, self_signed
 from tests.mock_hub import mock_hub
-from tests.serving.cli.words import save_tokenizer
+from tests.serving.cli.words import save_tokenizer, text_of
 from tests.serving.shipped import edit_config, ship
 from tests.serving.tiny import VOCABULARY, alone
 from tests.serving.tiny_moe import save_moe
@@ -33,6 +35,7 @@ def moe(tmp_path_factory):
     [
         [],
         ["--temperature", 1.5, "--top-k", 20, "--top-p", 0.9, "--seed", 3],
+        ["--temperature", 1.5, "--seed", 7, "--repetition-penalty", 1.4],
         ["--stop", "w2"],
         ["--cascade"],
     ],
@@ -50,6 +53,41 @@ def test_it_answers_as_the_engine_would(slotwise, moe, options):
     assert unpaged["stats"].keys() == paged["stats"].keys()
     assert unpaged["stats"]["attention"] == ["transformers"]
     assert unpaged["stats"]["expert_uses"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*(ALiBi|one at a time)")
+def test_text_streams_and_a_signal_keeps_what_has_come(slotwise, moe, monkeypatch, capsys):
+    first, second = (alone(moe.stock(), [9, token], 4) for token in (8, 7))
+    sample, printed = RequestSampler.__call__, []
+
+    def sample_until_the_seventh(self, input_ids, scores):
+        printed.append(capsys.readouterr().out)
+        if len(printed) == 7:
+            signal.raise_signal(signal.SIGTERM)
+        return sample(self, input_ids, scores)
+
+    monkeypatch.setattr(RequestSampler, "__call__", sample_until_the_seventh)
+    options = "--model", moe.folder.with_name("refused"), "--experts", moe.store, "--raw"
+    run = slotwise("generate", "w9 w8", "w9 w7", "w9", *options, "--max-new-tokens", 4)
+    assert printed[:3] == ["", f"> w9 w8\n w{first[0]}", f" w{first[1]}"]
+    whole = f"> w9 w8\n {text_of(first)}\n> w9 w7\n {text_of(second[:2])}\n"
+    assert "".join(printed) + run.out == whole
+    assert ("2 of 3 unfinished" in run.err, run.status) == (True, 143)
+
+
+@pytest.mark.filterwarnings("ignore:.*(ALiBi|one at a time)")
+def test_nan_logits_fail_one_prompt_of_a_refused_model(slotwise, moe, tmp_path):
+    folder = shutil.copytree(moe.folder.with_name("refused"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][7] = torch.nan
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    store = tmp_path / "store"
+    assert slotwise("pack", folder, store).status == 0
+    options = "--model", folder, "--experts", store, "--raw", "--max-new-tokens", 2, "--json"
+    run = slotwise("generate", "w7", "w3", *options)
+    failed, served = json.loads(run.out)["outputs"]
+    assert (failed["token_ids"], "NaN" in failed["error"], run.status) == ([], True, 1)
+    assert served["token_ids"] == alone(moe.stock(), [3], 2)
 
 
 @pytest.mark.parametrize("name", ["model", "refused"])
@@ -77,6 +115,16 @@ def test_the_generation_config_is_applied_or_refused(slotwise, moe, name, tmp_pa
     assert tokens("--ignore-generation-config", no_repeat_ngram_size=2, **settings) == plain
 
 
+def test_a_streamed_model_that_only_the_engine_refuses_gets_the_cause(slotwise, moe, monkeypatch):
+    def refuse(*_, **__):
+        raise UnsupportedFeature("this model in the engine")
+
+    monkeypatch.setattr(Engine, "__init__", refuse)
+    with pytest.warns(UserWarning, match="this model in the engine. Prompts run one at a time"):
+        tokens = answer(slotwise, "--model", moe.folder, "--experts", moe.store)
+    assert tokens == alone(moe.stock(), [9, 8], 6)
+
+
 def test_a_model_that_is_not_streamed_is_still_refused(slotwise, moe):
     run = slotwise("generate", "w9", "--model", moe.folder.with_name("refused"))
     assert (run.status, run.out) == (1, "")
@@ -94,7 +142,7 @@ def test_an_expanded_model_answers_with_no_store(slotwise, moe, tmp_path):
     ("streamed", "variable", "threads"),
     [(True, None, [3]), (True, "OMP_NUM_THREADS", []), (False, None, [])],
 )
-def test_a_core_is_left_to_the_link(slotwise, moe, monkeypatch, streamed, variable, threads):
+def test_a_core_is_left_for_transfers(slotwise, moe, monkeypatch, streamed, variable, threads):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
     if variable:

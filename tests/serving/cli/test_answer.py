@@ -2,9 +2,9 @@ import random
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from slotwise.serving.cli.detokenize import Answer, Detokenizer
+from slotwise.serving.cli.answer import Answer, backend_tokenizer
 
 WORDS = ["<s>", "▁f", ":", "<0x0A>", "▁", "▁▁▁", "▁return", "1", "<0xC3>", "<0xA9>"]
 
@@ -20,7 +20,7 @@ def tokenizer():
 
 def text_pieces(tokenizer, prompt, output, stops=()):
     """What is added to the answer as each token comes."""
-    answer, pieces = Answer(Detokenizer(tokenizer, prompt), stops), []
+    answer, pieces = Answer(backend_tokenizer(tokenizer), prompt, stops), []
     for count in range(1, len(output) + 1):
         answer.follow(output[:count], is_whole=count == len(output))
         pieces.append(answer.text.removeprefix("".join(pieces)))
@@ -42,6 +42,31 @@ def test_any_text_joins_as_the_whole_sequence_decodes(tokenizer):
 
 def test_a_character_that_is_cut_short_is_shown(tokenizer):
     assert "".join(text_pieces(tokenizer, [1], [7, 8])) == "1\N{REPLACEMENT CHARACTER}"
+
+
+@pytest.mark.parametrize("prompt", [[1], [1, 3]])
+def test_an_invalid_byte_does_not_end_the_text(tokenizer, prompt):
+    """Llama's decoder then rewrites the bytes before it, which `DecodeStream` takes for a fault."""
+    pieces = text_pieces(tokenizer, prompt, [3, 8, 7, 1])
+    assert pieces == ["\n", "\N{REPLACEMENT CHARACTER}1", " f"]
+
+
+def test_a_prompt_that_ends_in_a_replacement_character_is_not_repeated(tokenizer):
+    assert text_pieces(tokenizer, [1, 8], [7, 1]) == ["1", " f"]
+
+
+def test_half_a_character_before_a_special_stop_is_shown(tokenizer):
+    pieces = text_pieces(tokenizer, [1], [7, 8, 0, 1], ["<s>"])
+    assert pieces == ["1", "\N{REPLACEMENT CHARACTER}"]
+
+
+@pytest.mark.parametrize(("stops", "pieces"), [([], [" ", "é", "b"]), (["</s>"], [" ", "é"])])
+def test_a_tokenizer_that_is_plain_python(stops, pieces):
+    tokenizer = ByT5Tokenizer()
+    assert not hasattr(tokenizer, "backend_tokenizer")
+    prompt, output = (tokenizer.encode(x, add_special_tokens=False) for x in ("a", " é"))
+    output += [tokenizer.eos_token_id, *tokenizer.encode("b", add_special_tokens=False)]
+    assert text_pieces(tokenizer, prompt, output, stops) == pieces
 
 
 @pytest.mark.parametrize(
@@ -72,6 +97,6 @@ def test_text_is_held_back_while_it_may_become_a_stop_string(tokenizer, stops, p
     ],
 )
 def test_a_special_token_is_seen_only_by_a_stop_that_names_it(tokenizer, stops, text, num_tokens):
-    answer = Answer(Detokenizer(tokenizer, [1]), stops)
+    answer = Answer(backend_tokenizer(tokenizer), [1], stops)
     answer.follow([2, 0, 6, 7, 0, 2, 1], is_whole=True)
     assert (answer.text, answer.num_tokens) == (text, num_tokens)
