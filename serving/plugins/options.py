@@ -2,7 +2,6 @@
 
 import math
 import os
-import ssl
 from typing import Any, Self
 
 import msgspec
@@ -34,9 +33,6 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("missing required field `address`, `experts` or both")
         if self.expert_cache is not None and self.experts is None:
             raise ValueError("`expert_cache` needs `experts`")
-
-    def tls(self) -> ssl.SSLContext | None:
-        return client_context(self.tls_cert, self.tls_key, self.tls_ca)
 
     def connection(self) -> dict[str, Any]:
         """The arguments that `ExpertClient` and `WeightClient` share."""

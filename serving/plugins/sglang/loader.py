@@ -39,8 +39,6 @@ class SlotwiseLoader(DefaultModelLoader):
         return self._tier.construct(construct)
 
     def load_weights(self, *, model: Any, model_config: Any, device_config: Any) -> Any:
-        if getattr(model, "secondary_weights", ()):
-            raise UnsupportedFeature("a model whose weights lie in several checkpoints")
         options = Options.parse(self.load_config.model_loader_extra_config)
         device, parallel = torch.device(device_config.device), get_parallel()
         target = Target(

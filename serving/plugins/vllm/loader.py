@@ -46,7 +46,6 @@ class SlotwiseModelLoader(BaseModelLoader):
             parallel.enable_expert_parallel or parallel.data_parallel_size > 1
         )
         target = _target(
-            model,
             model_config,
             tp_rank=get_tensor_model_parallel_rank(),
             tp_size=parallel.tensor_parallel_size,
@@ -60,15 +59,13 @@ class SlotwiseModelLoader(BaseModelLoader):
 
         if self._options.experts is not None:
             raise UnsupportedFeature("reloading a model with remote experts")
-        with connect(self._options, _target(model, model_config)) as client:
+        with connect(self._options, _target(model_config)) as client:
             yield from client.stream(window=self._options.window)
 
 
-def _target(model: Any, model_config: Any, **share: Any) -> "Target":
+def _target(model_config: Any, **share: Any) -> "Target":
     from slotwise.serving.plugins.weights import Target
 
-    if getattr(model, "secondary_weights", ()):
-        raise UnsupportedFeature("a model whose weights lie in several checkpoints")
     return Target(
         model_config.model,
         model_config.revision,
