@@ -63,8 +63,8 @@ def test_recurrent_state_counts_towards_memory(memory, is_lowered, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         engine = Engine(model, memory=memory)
-    stores = engine._runner._states._stores.values()
-    state = sum(each.nbytes for store in stores for each in store._states.values())
+    mixers = engine._runner._states._states.values()
+    state = sum(each.nbytes for states in mixers for each in states.values())
     pool = sum(each.nbytes for each in engine.cache.layer_pages(0))
     assert 0.99 < (state + pool) / (memory or 2**20) <= 1
     assert (engine.cache.max_slots < 64) == is_lowered

@@ -1,14 +1,17 @@
 """Prefixes and graphs belong to the model that computed them."""
 
+import logging
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import MethodType
 
 import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
-from slotwise.serving import Engine, UnsupportedFeature, attach
+from slotwise.serving import Engine, UnsupportedFeature, attach, load_model
+from slotwise.serving.engine.model_watch import Inventory
 from tests.serving.architectures import build
 from tests.serving.tiny import alone, random_prompts, tiny_model
 
@@ -439,3 +442,28 @@ def test_prompt_tuning_is_refused_and_not_ignored():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(UnsupportedFeature, match="prompt-learning"):
         Engine(peft.get_peft_model(tiny_model(), config))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "qwen2_moe", "gpt_neox"])
+def test_a_model_that_was_loaded_from_files_reuses_its_prefixes(family, tmp_path):
+    tiny_model(family).save_pretrained(tmp_path)
+    engine = Engine(load_model(tmp_path))
+    for _ in range(2):
+        engine.generate(random_prompts(33), 2)
+    assert engine.stats.prefix_hit_tokens == 32
+
+
+def test_a_model_that_is_ready_for_training_is_not_opaque():
+    model = tiny_model()
+    model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()
+    model.run = {"folder": Path("runs"), "log": logging.getLogger(__name__)}
+    model.run["itself"] = model.run
+    inventory = Inventory(model)
+    assert (inventory.opaque, inventory.hooks) == (None, [])
+
+
+def test_an_offloaded_weight_is_named():
+    model = tiny_model()
+    model.lm_head.to("meta")
+    assert Inventory(model).opaque == "model.lm_head.weight is offloaded or sparse"
