@@ -70,10 +70,7 @@ def count_possible_rails(devices: Sequence[Device], offer: Offer) -> int:
 
 
 def connect_rails(
-    channel: Channel,
-    devices: Sequence[Device | None],
-    offer: Offer | None,
-    files: RemoteFiles,
+    channel: Channel, devices: Sequence[Device | None], offer: Offer | None, files: RemoteFiles
 ) -> list[tuple[QueuePair, Regions]]:
     """A connected queue pair for each rail that both ends can use."""
     rails = offer.rails[: len(devices)] if offer else [_METRALE_RAIL] * len(devices)
@@ -118,18 +115,14 @@ def offer_rail(device: Device) -> RailOffer | None:
     except NoVerbs:
         return None
     best = sorted(port.gids, key=lambda gid: gid.rank(()))[: protocol.MAX_GIDS]
-    first, *others = (
-        gid.address.packed.hex(":", 2) for gid in best if gid.is_local == best[0].is_local
-    )
+    gids = [gid.address for gid in best if gid.is_local == best[0].is_local]
+    first, *others = (gid.packed.hex(":", 2) for gid in gids)
     priority, name = device.spec.priority(), device.name if port.lid else ""
     return RailOffer(first, port.mtu, tuple(others), *priority, port.lid, port.sm_lid, name)
 
 
 def serve_verbs(
-    channel: Channel,
-    devices: Sequence[Device],
-    regions: Mapping[Device, Regions],
-    mode: int,
+    channel: Channel, devices: Sequence[Device], regions: Mapping[Device, Regions], mode: int
 ) -> None:
     """Connects a queue pair for each rail, and keeps them until the client hangs up."""
     count = protocol.read_rail_count(channel.read)
@@ -159,7 +152,7 @@ def serve_verbs(
             pairs, clients, mtus, lids, requests, strict=True
         ):
             if pair and client != ABSENT:
-                # The records travel in this end's packets, so its class is the one that counts.
+                # The records travel in this end's packets, so its priority is the one that counts.
                 priority = pair.device.spec.priority(*request[1:])
                 with _rail_may_fail(mode):
                     pair.connect(client, mtu, lid, readable=True, priority=priority)

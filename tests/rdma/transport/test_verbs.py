@@ -155,7 +155,7 @@ def test_the_traffic_class_reaches_the_adapter(store, records):
         assert client.fetch(1, 0) == records[1, 0]
         [rail] = client._loop._replicas[0].link.rails
         route = rail.pair._qp.query(ADDRESS_VECTOR)[0].ah_attr
-        assert (route.traffic_class, rail.pair.gid.ours) == (106, True)
+        assert (route.traffic_class, rail.pair.gid.is_local) == (106, True)
 
 
 def test_a_shard_and_a_buffer_in_pieces(store, records, monkeypatch):
