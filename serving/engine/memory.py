@@ -91,6 +91,7 @@ def _profile_run(model: PreTrainedModel, info: ModelInfo, config: EngineConfig) 
     longer = config.max_seq_len - 1
     counts = [1 + min(max(config.prefill_tokens - row * longer, 0), longer) for row in range(rows)]
     pages = sum(ceil_div(count + 1 + config.draft_tokens, config.page_size) for count in counts)
+    runner: ModelRunner
 
     def start_and_prefill() -> None:
         nonlocal runner
@@ -98,7 +99,6 @@ def _profile_run(model: PreTrainedModel, info: ModelInfo, config: EngineConfig) 
         runner = ModelRunner(model, info, config, cache, Stats())
         runner.dummy_run(counts)
 
-    runner: ModelRunner
     prefill = peak_bytes(start_and_prefill, model.device)
     decode = peak_bytes(lambda: runner.dummy_run([1] * rows, then_decode=True), model.device)
     # The graphs of each sampling mode keep their own scratch memory.
