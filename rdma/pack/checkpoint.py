@@ -77,7 +77,7 @@ class Checkpoint:
         if not self.folder.is_dir():
             raise ValueError(f"{folder} is not a folder")
         self.stamp = folder_stamp(self.folder)
-        self.shards, homes = _find_shards(self.folder, partial)
+        self.shards, weight_map = _find_shards(self.folder, partial)
         snapshot = _SNAPSHOT.search(self.folder.resolve().as_posix())
         self.name = snapshot[1].replace("--", "/") if snapshot else self.folder.name
         self.revision = snapshot[2] if snapshot and not self._was_saved_over() else None
@@ -85,9 +85,9 @@ class Checkpoint:
         for index, shard in enumerate(self.shards):
             path = shard.relative_to(self.folder).as_posix()
             for tensor in _read_header(shard, index):
-                if homes is None or tensor.extra or homes.get(tensor.name) == path:
+                if weight_map is None or tensor.extra or weight_map.get(tensor.name) == path:
                     self.tensors[tensor.name] = tensor
-        if not partial and (absent := (homes or {}).keys() - self.tensors.keys()):
+        if not partial and (absent := (weight_map or {}).keys() - self.tensors.keys()):
             raise ValueError(f"{folder}: the index names {min(absent)!r}, but its shard lacks it")
 
     @cached_property
@@ -233,30 +233,27 @@ def _tensor_digest(descriptor: int, tensor: TensorInfo) -> bytes:
 
 def _find_shards(folder: Path, partial: bool) -> tuple[list[Path], dict[str, str] | None]:
     """The shards in Metrale's order, and each tensor's file if an index says."""
-    shards, homes = _main_shards(folder, partial)
+    shards, weight_map = _main_shards(folder, partial)
     if not (shards or partial):
         raise ValueError(
             f"{folder} has no model.safetensors, adapter_model.safetensors or "
             f"model.safetensors.index.json{_advice_on_pickles(folder)}"
         )
     shards += folder.glob(_EXTRA)
-    return [shard for shard in shards if not partial or _is_downloaded(shard)], homes
+    return [shard for shard in shards if not partial or _is_downloaded(shard)], weight_map
 
 
 def _main_shards(folder: Path, partial: bool) -> tuple[list[Path], dict[str, str] | None]:
-    for entry in _entry_files(folder, partial):
+    entries = [folder / name for name in _ENTRY_FILES if (folder / name).is_file()]
+    if named := _named_by_config(folder):
+        entries = _named_files(folder, folder / "config.json", [named], partial)
+    for entry in entries:
         if entry.suffix != ".json":
             return [entry], None
-        homes = _read_json(entry, _Index).weight_map
-        if names := sorted(set(homes.values()) - {_EXTRA}):
-            return _named_files(folder, entry, names, partial), homes
+        weight_map = _read_json(entry, _Index).weight_map
+        if names := sorted(set(weight_map.values()) - {_EXTRA}):
+            return _named_files(folder, entry, names, partial), weight_map
     return sorted(path for pattern in _UNINDEXED_SHARDS for path in folder.glob(pattern)), None
-
-
-def _entry_files(folder: Path, partial: bool) -> list[Path]:
-    if named := _named_by_config(folder):
-        return _named_files(folder, folder / "config.json", [named], partial)
-    return [folder / name for name in _ENTRY_FILES if (folder / name).is_file()]
 
 
 def _named_by_config(folder: Path) -> str | None:
@@ -318,7 +315,7 @@ def _read_header(shard: Path, index: int) -> list[TensorInfo]:
 
 
 def _read_json(path: Path, kind: type[T]) -> T:
-    """Python writes a bare Infinity or NaN, which strict parsers refuse and its own takes."""
+    """This uses `json`, since Python writes a bare Infinity or NaN, which msgspec refuses."""
     try:
         return msgspec.convert(json.loads(path.read_bytes()), kind)
     except (ValueError, RecursionError) as fault:

@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -56,11 +55,7 @@ class Matrix(NamedTuple):
 
     projections: Projections
     tensors: dict[str, TensorInfo]  # by suffix
-    stacked: bool  # each has a leading dimension of experts
-
-    @property
-    def dtypes(self) -> dict[str, str]:
-        return {suffix: tensor.dtype for suffix, tensor in self.tensors.items()}
+    stacked: bool  # Each tensor has a leading dimension of experts.
 
     @property
     def is_fused_stack(self) -> bool:
@@ -80,12 +75,13 @@ class Matrix(NamedTuple):
 Layer = dict[tuple[int | None, Projections], Matrix]  # by expert, which is None for a stack
 
 
-@dataclass(frozen=True)
-class MoeTensors:
+class MoeTensors(NamedTuple):
+    """The expert tensors of a checkpoint that go into a store."""
+
     quant: QuantFormat  # only the layouts that these experts may have
     num_experts: int
     gated: bool
-    layers: dict[int, Layer]  # by the model's number
+    layers: dict[int, Layer]  # by the model's layer number
     names: list[str]
 
     @property
@@ -101,7 +97,7 @@ def matrices_of(layer: Layer, expert: int) -> list[Matrix]:
 
 
 def is_expert_weight(name: str) -> bool:
-    """Some checkpoints keep their router's bias among the experts."""
+    """The router's bias is not one, though some checkpoints keep it among the experts."""
     among_experts = EXPERT_TENSOR.search(name) or _BARE_STACK.search(name)
     return bool(among_experts) and not name.endswith(".e_score_correction_bias")
 
@@ -116,16 +112,13 @@ def find_experts(
     quant = from_quantization_config(config.quantization) if config else UNQUANTIZED
     layers = by_layer([tensors[name] for name in names])
     layouts = {number: _layouts_in(layer, quant) for number, layer in layers.items()}
-    # A store has one scheme, so a layer in another, or not quantised, stays with the model.
-    counts = Counter(own[0].scheme.name for own in layouts.values())
+    schemes = {number: found[0].scheme.name for number, found in layouts.items()}
+    # A store has one scheme, that of most quantised layers. Other layers stay with the model.
+    counts = Counter(schemes.values())
     scheme = max(counts, key=lambda name: (name != "dense", counts[name]))
-    layers = {
-        number: layers[number] for number in layers if layouts[number][0].scheme.name == scheme
-    }
+    layers = {number: layer for number, layer in layers.items() if schemes[number] == scheme}
     names = [name for name in names if scheme == "dense" or layer_number(name) in layers]
-    quant = QuantFormat(
-        tuple(dict.fromkeys(layout for number in layers for layout in layouts[number]))
-    )
+    quant = QuantFormat(tuple(dict.fromkeys(each for n in layers for each in layouts[n])))
     count = max(_experts_in(layer, quant.layouts[0]) for layer in layers.values())
     if count > MAX_EXPERTS:
         raise ValueError(f"{model} is over the limit of {MAX_EXPERTS} experts a layer")
@@ -169,7 +162,7 @@ def _layouts_in(layer: Layer, quant: QuantFormat) -> list[MatrixLayout]:
 
 
 def _layouts_of(matrix: Matrix, quant: QuantFormat) -> list[MatrixLayout]:
-    if not (dtypes := matrix.dtypes):
+    if not (dtypes := {suffix: tensor.dtype for suffix, tensor in matrix.tensors.items()}):
         raise ValueError(f"an expert's {matrix.projections[0]} has an input scale and no weights")
     try:
         layouts = (quant if MatrixLayout().fault(dtypes) else UNQUANTIZED).layouts_of(dtypes)
@@ -227,10 +220,8 @@ class ExpertReader:
     """Reads an expert as the fields of `scheme`: untransposed, and with gate apart from up."""
 
     def __init__(self, moe: MoeTensors, read: ReadRows, quantize_to: Scheme | None = None) -> None:
-        if quantize_to and moe.layout.scheme != DENSE:
-            raise ValueError(
-                f"the experts are {moe.layout.scheme.name} already: pack them as they are"
-            )
+        if quantize_to and (name := moe.layout.scheme.name) != "dense":
+            raise ValueError(f"the experts are {name} already: pack them as they are")
         self.moe, self._read, self._quantize_to = moe, read, quantize_to
         first = matrices_of(next(iter(moe.layers.values())), 0)
         # gpt-oss interleaves gate and up, which shapes cannot show. The manifest records our guess,
@@ -239,7 +230,7 @@ class ExpertReader:
         self.scheme = quantize_to or self._common_scheme()
 
     def fields(self, layer: int, expert: int) -> dict[str, Array]:
-        """Returns them in the order of a record. `layer` is the model's number."""
+        """Returns them in the order of a record. `layer` is the model's layer number."""
         fields: dict[str, Array] = {}
         for matrix, source, whole in self._converted(layer, expert):
             try:

@@ -53,7 +53,7 @@ def pack(
     if len(msgspec.json.encode(draft)) + protocol.MAX_OFFER > protocol.MAX_EXPERT_MANIFEST:
         raise ValueError(f"the manifest would be over {protocol.MAX_EXPERT_MANIFEST >> 20} MiB")
     folder = Path(store).expanduser()
-    with _lock_folder(folder):
+    with _lock_folder(folder) as descriptor:
         parts = [folder / f"experts_{layer:05}.part" for layer in range(len(moe.layers))]
         checksums = _write_layers(reader, manifest, parts, progress)
         content = [draft.dtype, draft.inter, draft.hidden, checksums, draft.scheme, draft.fields]
@@ -65,9 +65,9 @@ def pack(
         for layer, part in enumerate(parts):
             part.replace(folder / manifest.file_name(layer))
         _write(folder / "manifest.part", [msgspec.json.encode(final)])
-        _sync_folder(folder)
+        os.fsync(descriptor)
         (folder / "manifest.part").replace(folder / MANIFEST)
-        _sync_folder(folder)
+        os.fsync(descriptor)
     return manifest
 
 
@@ -139,8 +139,8 @@ def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> Format2:
 
 
 @contextmanager
-def _lock_folder(folder: Path) -> Iterator[None]:
-    """Locks `folder`. Before and after, removes those of our files that its manifest omits."""
+def _lock_folder(folder: Path) -> Iterator[int]:
+    """Yields the locked folder's descriptor, and removes stale files before and after."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, and a store is a folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -152,15 +152,16 @@ def _lock_folder(folder: Path) -> Iterator[None]:
             raise ValueError(f"another pack is writing to {folder}") from None
         _remove_stale_files(folder)
         try:
-            yield
+            yield descriptor
         finally:
-            with suppress(ValueError):  # Another program wrote here meanwhile, so we leave all.
+            with suppress(ValueError):  # If another program wrote here meanwhile, nothing goes.
                 _remove_stale_files(folder)
     finally:
         os.close(descriptor)
 
 
 def _remove_stale_files(folder: Path) -> None:
+    """Removes the files with our names that the folder's manifest does not list."""
     ours = {path for path in folder.iterdir() if _OUR_FILE.fullmatch(path.name)}
     if (folder / MANIFEST).exists():
         ours -= _files_of_store(folder, ours)
@@ -191,11 +192,3 @@ def _write(path: Path, pieces: Iterable[Piece]) -> None:
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

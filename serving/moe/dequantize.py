@@ -36,7 +36,7 @@ def dequantize_in_place(
     quant: QuantFormat,
     dtype: torch.dtype,
 ) -> list[str]:
-    """Drops each matrix that fits no layout, and returns the reasons: it may not be needed."""
+    """A matrix that fits no layout is dropped, since the model may not need it. Returns why."""
     faults = []
     for stem, names in _find_quantized(tensors, quant).items():
         arrays = {
@@ -58,7 +58,7 @@ def dequantize_in_place(
 def _find_quantized(
     tensors: Mapping[str, torch.Tensor], quant: QuantFormat
 ) -> dict[str, dict[str, str]]:
-    """Each quantised matrix's tensors, by suffix. Codes that have lost their scales count."""
+    """Each quantised matrix's tensors, by suffix. This includes codes whose scales are missing."""
     found: dict[str, dict[str, str]] = {}
     for name, tensor in tensors.items():
         layer, _, leaf = name.rpartition(".")

@@ -106,7 +106,7 @@ def _from_pretrained(
     name: str, folder: Path | None, revision: str | None, dtype: torch.dtype | str
 ) -> Any:
     config = load_config(folder) if folder else None
-    auto_class = auto_class_for(config) if config else AutoModelForCausalLM
+    auto_class: Any = auto_class_for(config) if config else AutoModelForCausalLM
     with _wrap_hub_errors(name), torch.device("cpu"):
         model, report = auto_class.from_pretrained(
             name,

@@ -27,7 +27,7 @@ _PROJECTIONS = {"gate_up_proj": ("gate", "up"), "up_proj": ("up",), "down_proj":
 class MetaModel:
     """`model` is on the meta device: it has the class, settings and shapes, and takes no memory.
 
-    We dequantise the tensors that are in the format `quant`. With None, transformers gets them.
+    Tensors in the format `quant` are dequantised. None leaves them to transformers.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class MetaModel:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        except RuntimeError as error:  # It cannot fuse experts if one of them was left out.
+        except RuntimeError as error:  # transformers cannot fuse experts if one was dropped.
             if faults:
                 raise ValueError(f"{misfit}: {faults[0]}") from error
             raise

@@ -90,6 +90,7 @@ def stream_experts(
     model: PreTrainedModel, layers: dict[str, int], experts: StreamedExperts
 ) -> None:
     """Takes the weights of these layers' experts out of the model, which then uses the cache."""
+    module: Any
     for path, module in streamable_modules(model).items():
         if path not in layers and hasattr(module, "config"):
             module.config = copy.copy(module.config)  # This layer keeps its implementation.

@@ -1,4 +1,4 @@
-"""Format 2, against its description and a store that every release must open."""
+"""The manifest's formats, against their description and stores that every release must open."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ import tracemalloc
 import zlib
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from slotwise.rdma import ExpertClient, ExpertServer, PeerError, pack
@@ -16,6 +17,7 @@ from slotwise.rdma.pack import provenance
 from slotwise.rdma.pack.checkpoint import Checkpoint
 from slotwise.rdma.store.expert_store import ExpertStore
 from slotwise.rdma.store.manifest import decode_expert_manifest
+from slotwise.rdma.store.shards import ShardManifest
 from tests.rdma import hosts, samples
 
 # INT4 with zero points and biases. A row of `down` is 12 weights: a group and a word, and a half.
@@ -74,6 +76,25 @@ def test_the_fingerprint_is_of_other_experts_in_each_layer(tmp_path, monkeypatch
                 tensors[f"model.layers.{layer}.mlp.experts.{expert}.{role}_proj.weight"][2]
             )
     assert pack(model, tmp_path / "store").fingerprint == digest.hexdigest()
+
+
+@pytest.mark.parametrize("folder", ["format_1", "format_2"])
+def test_a_stores_keys_are_attributes_and_are_sent_on_as_they_came(folder):
+    data = (FORMAT_2.with_name(folder) / "store/manifest.json").read_bytes()
+    stated, manifest = json.loads(data), decode_expert_manifest(data)
+    attributes = {key: getattr(manifest, key) for key in stated}
+    assert json.loads(msgspec.json.encode(attributes)) == stated
+    sent = json.loads(ShardManifest(manifest).encode())
+    assert sent.pop("source_digests") is None
+    assert list(sent.items()) == list(stated.items())
+
+
+def test_metrales_stated_stride_is_sent_on_and_never_used():
+    stated = samples.NVFP4_MANIFEST | {"record_stride": 1}
+    manifest = decode_expert_manifest(json.dumps(stated | {"model": "m", "checksums": 3}).encode())
+    assert manifest.record_stride == samples.NVFP4_MANIFEST["record_stride"]
+    assert (manifest.is_packed, manifest.model, manifest.checksums) == (False, "", [])
+    assert ShardManifest(manifest).encode() == msgspec.json.encode(stated)
 
 
 def with_field(name, **changes):

@@ -6,7 +6,12 @@ import torch
 from slotwise.kernels.moe.activation import Activation
 from slotwise.kernels.moe.fused_moe import fused_moe_torch
 from slotwise.rdma import ExpertClient, ExpertServer, pack
-from slotwise.serving.moe.cached_experts import CachedExperts, Guess, experts_in
+from slotwise.serving.moe.cached_experts import (
+    CachedExperts,
+    Guess,
+    experts_in,
+    predict_next_experts,
+)
 from tests.conftest import EMULATED, HAS_GPU
 from tests.serving.tiny_moe import EXPERTS, TOP_K, save_moe
 
@@ -61,3 +66,12 @@ def test_no_tokens_give_no_rows_and_a_wrong_shape_or_expert_is_refused(client, k
         experts.run(0, states[:, 1:], chosen, weights, Activation())
     with pytest.raises(ValueError, match=f"no layer 0, expert {EXPERTS}"):
         experts.run(0, states, torch.full_like(chosen, EXPERTS), weights, Activation())
+
+
+@pytest.mark.parametrize(
+    ("rank", "ranks", "expected"), [(0, 1, [7, 6, 5, 4]), (0, 2, [6, 4]), (1, 3, [7, 4])]
+)
+def test_a_rank_predicts_the_best_of_its_own_experts(rank, ranks, expected):
+    router = torch.arange(8.0)[:, None]
+    guess = predict_next_experts(torch.ones(1, 1), 3, router, 4, rank, ranks)
+    assert (guess.layer, guess.experts.tolist()) == (3, [expected])

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers import (
     CONFIG_MAPPING,
@@ -115,7 +114,7 @@ def test_stacks_pack_to_the_same_records_whichever_way_they_are_turned(tmp_path)
     second = pack(tmp_path / "m", tmp_path / "second")
     assert second.source_digests.experts != first.source_digests.experts
     sources = {"source_digests": first.source_digests, "fingerprint": first.fingerprint}
-    assert replace(second, **sources) == first
+    assert second.document | sources == first.document
     for store in ("first", "second"):
         assert_streams_like(stock, tmp_path / "m", tmp_path / store)
 
