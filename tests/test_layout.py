@@ -17,12 +17,11 @@ LAYERS = {
     ],
     "kvcache": [
         "errors", "checks", "transfer", "capture", "sizes", "metadata", "attention", "flashinfer",
-        "slot_ids", "eviction_queue", "decode_rows", "host_bounds", "state", "stepper", "allocator",
-        "groups", "pool", "step", "cache", "copying", "prefix_tree", "prefix", "graph", "testing",
+        "config", "host_bounds", "pool", "allocator", "step", "cache", "prefix", "graph", "testing",
     ],
     "rdma": [
-        "errors", "dtypes", "arrays", "buffers", "protocol", "store", "pack", "status", "transport",
-        "server", "client", "expert_cache",
+        "errors", "arrays", "protocol", "store", "pack", "transport", "status", "server", "client",
+        "expert_cache",
     ],
     "serving": ["errors", "hf", "patches", "moe", "engine", "plugins", "cli"],
 }  # fmt: skip

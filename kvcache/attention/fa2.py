@@ -115,7 +115,7 @@ class Fa2Backend(FlashInferBackend):
         no_masks_or_alibi, no_fp8_queries, no_rope = [None] * 6, [None] * 3, [1.0, 1e4]
         for schedule in self._schedules(batch):
             info = schedule.info
-            scratch = plan_layout._float_workspace(layer, info.s_offset, self._resources.device)
+            scratch = plan_layout.float_workspace(layer, info.s_offset, self._resources.device)
             self._module.paged_run(
                 scratch, schedule.workspace, plan_layout.for_launch(info, scratch),
                 q, *pools, batch.qo_indptr, *batch.metadata.arrays, out, lse,

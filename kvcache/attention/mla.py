@@ -97,7 +97,7 @@ class MlaBackend(FlashInferBackend):
     ) -> None:
         layer, work, device = self._layer, self._work_list(batch), self._resources.device
         in_base_e, no_block_scales = False, None
-        scratch = plan_layout._float_workspace(layer, work.info.partial_lse_offset, device)
+        scratch = plan_layout.float_workspace(layer, work.info.partial_lse_offset, device)
         self._module.run(
             scratch, work.workspace, list(work.info),
             *_split(layer, q), *_split_pool(layer, pools), batch.metadata.paged_kv_indices,

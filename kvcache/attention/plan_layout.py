@@ -50,7 +50,7 @@ def _offsets(*sizes: int) -> list[int]:
     return [0, *accumulate(ceil_div(size, 16) * 16 for size in sizes)]
 
 
-def _float_workspace(layer: Layer, lse_offset: int, device: torch.device) -> torch.Tensor:
+def float_workspace(layer: Layer, lse_offset: int, device: torch.device) -> torch.Tensor:
     """Room for one launch's partial outputs, and for their log-sum-exps from `lse_offset` on.
 
     Nothing in it outlives the launch. So torch's allocator gives the same memory to all launches on

@@ -55,9 +55,9 @@ def test_a_backend_keeps_no_scratch_memory(flashinfer, device, spec):
 def test_what_the_scratch_memory_held_before_changes_nothing(
     flashinfer, device, monkeypatch, layer
 ):
-    fresh = plan_layout._float_workspace
+    fresh = plan_layout.float_workspace
     monkeypatch.setattr(
-        plan_layout, "_float_workspace", lambda *args: fresh(*args).fill_(255)
+        plan_layout, "float_workspace", lambda *args: fresh(*args).fill_(255)
     )  # NaN
     engine, counts = Engine(device, [640, 0, 9, 300], **layer), [3, 2, 0, 40]
     inputs, starts = engine.inputs(50), torch.tensor([0, 3, 5, 5, 45], device=device)

@@ -117,8 +117,8 @@ def test_planted_faults_fail_the_comparison(device, monkeypatch, fault, is_in_pr
     monkeypatch.setitem(write_schedule.functions, "triton", write)
     monkeypatch.setattr(selector, "failure", lambda *_: None)  # the self-test would find it first
     # A dropped chunk's partial output is never written, and NaN there would end the request.
-    fresh = plan_layout._float_workspace
-    monkeypatch.setattr(plan_layout, "_float_workspace", lambda *args: fresh(*args).zero_())
+    fresh = plan_layout.float_workspace
+    monkeypatch.setattr(plan_layout, "float_workspace", lambda *args: fresh(*args).zero_())
     results = generate(Engine(bf16_model(device), num_pages=32, prefill_tokens=200))
     with pytest.raises(AssertionError, match="the log-probabilities differ"):
         assert_right(*results, device)

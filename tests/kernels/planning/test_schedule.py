@@ -257,7 +257,7 @@ def test_our_own_layout_has_flashinfers_tile_and_room_for_its_schedule():
         budget = 0 if request.no_split else 2 * request.sms // request.kv_heads
         tiles = most_qo_tiles(layer, batch, tokens, tile)
         info, size = fa2_plan_info(layer, batch, tokens, tile, tiles, budget)
-        float_size = plan_layout._float_workspace(layer, info.s_offset, "meta").nbytes
+        float_size = plan_layout.float_workspace(layer, info.s_offset, "meta").nbytes
         ours = written(write_schedule_torch, request, info)
         assert expected.items() <= schedule_entries(ours, info, batch).items(), request
         assert (ours[size:] == POISON).all()
