@@ -3,7 +3,8 @@
 import itertools
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from slotwise.serving.engine.spec_decode import DraftPolicy, cost_on_a_cpu, cost
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.hf.attention import inference
 from slotwise.serving.hf.inspection import inspect_model, unwrap
+from slotwise.serving.hf.modules import Result
 
 
 class Engine:
@@ -38,6 +40,8 @@ class Engine:
 
     The engine has no thread of its own: `step`, `stream` and `generate` do the work. After an
     exception at any point, Ctrl-C included, the next call recomputes what was in progress.
+    A hook or signal handler may call `submit`, `cancel` and `clear_prefixes` within a step. They
+    take effect when that step ends.
 
     max_batch:      how many requests run at once. Windowed pools and recurrent state grow with it.
     max_seq_len:    the most tokens a request may cache; by default the model's context.
@@ -102,6 +106,9 @@ class Engine:
         self._has_warned_of_saturation = False
         self._ids = itertools.count()
         self._lock = threading.RLock()
+        # It is held in a step. A lock serves as the flag, because Ctrl-C cannot leave it set.
+        self._changing = threading.Lock()
+        self._deferred: list[Callable[[], None]] = []
         self._dirty = False
 
     @property
@@ -174,16 +181,7 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Runs a step with prompts, or a burst of decode steps. Returns who advanced or failed."""
-        with self._lock, inference():
-            self._recover_if_dirty()
-            if not self.busy:
-                return []
-            try:
-                self._dirty = True
-                advanced = self._model_watch.run_step(self._step, self._restart)
-                self._dirty = False
-            finally:
-                self._recover_if_dirty()  # The caller may look at its requests before it calls us.
+        advanced = self._change(self._step_if_busy)
         if self._saturated_layers and not self._has_warned_of_saturation:
             self._has_warned_of_saturation = True
             warnings.warn(
@@ -192,6 +190,9 @@ class Engine:
                 stacklevel=2,
             )
         return advanced
+
+    def _step_if_busy(self) -> list[Request]:
+        return self._model_watch.run_step(self._step, self._restart) if self.busy else []
 
     def _step(self) -> list[Request]:
         scheduler, runner = self._scheduler, self._runner
@@ -235,7 +236,7 @@ class Engine:
                 requests.append(self.submit(prompt, max_new_tokens, **options))
             outputs = [list(self.stream(request)) for request in requests]
         except BaseException:
-            self._cancel(requests)
+            self._change_or_defer(partial(self._scheduler.cancel, requests))
             raise
         if causes := [f"prompt {i}: {r.error}" for i, r in enumerate(requests) if r.error]:
             failure = RequestFailed(f"{len(causes)} of {len(requests)} failed; {causes[0]}")
@@ -247,43 +248,53 @@ class Engine:
         """Frees the request's pages. It keeps the tokens it has."""
         with self._lock:
             self._check_is_ours(request)
-            self._cancel([request])
-
-    def warm_up(self) -> None:
-        """Builds kernels and captures every graph now, so that no request has to wait for that."""
-        with self._lock, inference():
-            self._recover_if_dirty()
-            self._dirty = True
-            if not self.busy:
-                self._runner.configure(generation_defaults(self._model))
-            self._model_watch.must_read = True
-            self._model_watch.follow_model(self._restart)
-            if not self.cache.request_ids and self._scheduler.make_room(1):
-                self._runner.dummy_run([min(2, self.cache.page_size, self.cache.max_seq_len)])
-            self._runner.capture_model()
-            self._dirty = False
+            self._change_or_defer(partial(self._scheduler.cancel, [request]))
 
     def clear_prefixes(self) -> None:
         """Forgets every cached prefix, and frees the pages that no running request holds."""
-        with self._lock, inference():
-            self._recover_if_dirty()
-            self._dirty = True
-            self._scheduler.reset_prefix_cache()
-            self._dirty = False
+        self._change_or_defer(self._scheduler.reset_prefix_cache)
 
-    def _cancel(self, requests: list[Request]) -> None:
-        with self._lock, inference():
-            self._recover_if_dirty()
-            self._dirty = True
-            unfinished = [request for request in requests if not request.done]
-            for request in unfinished:
-                request.finish_reason = "cancelled"
-            self._scheduler.remove(unfinished)
-            self._dirty = False
+    def warm_up(self) -> None:
+        """Builds kernels and captures every graph now, so that no request has to wait for that."""
+        self._change(self._warm_up)
+
+    def _warm_up(self) -> None:
+        if not self.busy:
+            self._runner.configure(generation_defaults(self._model))
+        self._model_watch.must_read = True
+        self._model_watch.follow_model(self._restart)
+        if not self.cache.request_ids and self._scheduler.make_room(1):
+            self._runner.dummy_run([min(2, self.cache.page_size, self.cache.max_seq_len)])
+        self._runner.capture_model()
+
+    def _change(self, change: Callable[[], Result]) -> Result:
+        with self._lock:
+            if self._changing.locked():
+                raise RuntimeError("a hook or signal handler cannot run the engine within its step")
+            with self._changing, inference():
+                self._recover_if_dirty()
+                try:
+                    self._dirty = True
+                    result = change()
+                    while self._deferred:
+                        self._deferred.pop(0)()
+                    self._dirty = False
+                    return result
+                finally:
+                    self._recover_if_dirty()  # The caller may look at its requests at once.
+
+    def _change_or_defer(self, change: Callable[[], None]) -> None:
+        with self._lock:
+            if self._changing.locked():
+                self._deferred.append(change)
+            else:
+                self._change(change)
 
     def _recover_if_dirty(self) -> None:
         if self._dirty:
             self._restart()
+            while self._deferred:
+                self._deferred.pop(0)()
             self._dirty = False
 
     def _restart(self) -> None:

@@ -123,10 +123,16 @@ class Scheduler:
             request.finish_if_due()
             if not request.done and request.num_computed_tokens == self._config.rope_switch:
                 self._preempt(request)  # Its keys must be recomputed with the new frequencies.
-        self.remove([request for request in advanced if request.done])
+        self._remove([request for request in advanced if request.done])
         return advanced
 
-    def remove(self, requests: list[Request]) -> None:
+    def cancel(self, requests: list[Request]) -> None:
+        unfinished = [request for request in requests if not request.done]
+        for request in unfinished:
+            request.finish_reason = "cancelled"
+        self._remove(unfinished)
+
+    def _remove(self, requests: list[Request]) -> None:
         """Removes finished requests, and caches their output as a prefix for a chat's next turn."""
         if not requests:
             return

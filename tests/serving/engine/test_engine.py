@@ -131,6 +131,44 @@ def test_a_hook_may_submit_in_the_middle_of_a_step():
     assert engine.stats.prefill_tokens == sum(map(len, PROMPTS))
 
 
+def at_pass(model, number, action):
+    passes = itertools.count(1)
+
+    def hook(*_):
+        if next(passes) == number:
+            action()
+
+    model.model.layers[0].register_forward_hook(hook)
+
+
+@pytest.mark.parametrize(("victim", "number", "tokens"), [(0, 1, 1), (0, 3, 3), (4, 3, 0)])
+def test_a_hook_may_cancel_and_clear_prefixes_in_the_middle_of_a_step(victim, number, tokens):
+    model = tiny_model()
+    expected, engine = [alone(model, p, 6) for p in PROMPTS], Engine(model, max_batch=4)
+    requests = [engine.submit(prompt, 6) for prompt in PROMPTS]
+    at_pass(model, number, lambda: (engine.cancel(requests[victim]), engine.clear_prefixes()))
+    for _ in range(number):
+        engine.step()
+    assert requests[victim].finish_reason == "cancelled"
+    del expected[victim][tokens:]
+    assert [list(engine.stream(request)) for request in requests] == expected
+    assert engine.stats.prefill_tokens == sum(len(r.prompt) for r in requests if r.output)
+    assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize("method", ["step", "warm_up"])
+def test_a_hook_that_runs_the_engine_is_refused_and_its_cancel_still_holds(method):
+    model = tiny_model()
+    expected, engine = [alone(model, prompt, 6) for prompt in PROMPTS], Engine(model)
+    first, *others = (engine.submit(prompt, 6) for prompt in PROMPTS)
+    at_pass(model, 3, lambda: (engine.cancel(first), getattr(engine, method)()))
+    with pytest.raises(RuntimeError, match="within its step"):
+        list(engine.stream(first))
+    assert (first.output, first.finish_reason) == (expected[0][:2], "cancelled")
+    assert [list(engine.stream(request)) for request in others] == expected[1:]
+    assert_nothing_leaked(engine)
+
+
 def test_threads_may_stream_from_one_engine():
     model = tiny_model()
     expected, engine = [alone(model, prompt, 20) for prompt in PROMPTS], Engine(model)
