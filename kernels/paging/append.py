@@ -171,4 +171,4 @@ def append_torch(
 
 def gather(pool: torch.Tensor, pages: torch.Tensor, length: int) -> torch.Tensor:
     """Read back the first `length` tokens of `pages`, as `[length, heads, dim]`."""
-    return as_bytes(pool)[pages].flatten(0, 1)[:length].view(pool.dtype)
+    return as_bytes(pool)[pages].flatten(0, 1)[:length].contiguous().view(pool.dtype)

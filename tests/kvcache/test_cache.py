@@ -328,3 +328,10 @@ def test_planning_ahead_takes_the_schedule_out_of_the_first_attend(flashinfer, d
     assert len(planning) == 1
     assert [each.name for each in unplanned].count(planning[0].name) == 1
     assert planning[0].name not in [each.name for each in attending]
+
+
+def test_read_is_contiguous_within_one_hnd_page(device):
+    cache = PagedKvCache(1, 2, 8, num_pages=4, layout="HND", device=device)
+    cache.acquire(1)
+    cache.step({1: 5})
+    assert all(part.is_contiguous() for part in cache.read(1, 0))
