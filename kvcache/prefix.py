@@ -1,8 +1,9 @@
 """Prefix caching: keep requests' pages, so that a prompt which starts alike can reuse them."""
 
 import itertools
+import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,9 @@ class PrefixIndex:
     def __init__(self, cache: PagedKvCache) -> None:
         self._allocator = allocator = cache.allocator
         allocator.recover_if_dirty()
-        self._tree = _PrefixTree(cache.page_size, self._is_cached)
-        self._groups = [
-            _CachedPages(allocator, group, self._tree) for group in range(len(allocator.tables))
-        ]
+        groups = len(allocator.tables)
+        self._tree = _PrefixTree(cache.page_size, groups)
+        self._groups = [_CachedPages(allocator, group, self._tree) for group in range(groups)]
         for holders, cached in zip(allocator.holders, self._groups, strict=True):
             holders.append(cached)
 
@@ -104,19 +104,17 @@ class PrefixIndex:
                 cached.unpin_all()
                 cached.drop(list(cached.handles))
 
-    def _is_cached(self, node: int) -> bool:
-        return any(node in cached.handles for cached in self._groups)
-
 
 class _PrefixTree:
     """Gives each block of tokens a node id, which stands for it and all the tokens before it.
 
-    The tree keeps only the nodes that lead to one that `is_cached`. No id is reused, so no node can
+    The tree keeps only the nodes that lead to a cached one. No id is reused, so no node can
     come to follow a wrong parent.
     """
 
-    def __init__(self, page_size: int, is_cached: Callable[[int], bool]) -> None:
-        self._page_size, self._is_cached = page_size, is_cached
+    def __init__(self, page_size: int, groups: int) -> None:
+        self._page_size = page_size
+        self.handles: list[dict[int, int]] = [{} for _ in range(groups)]  # of the cached nodes
         self._nodes: dict[_Key, int] = {}  # The rest is rebuilt from this after an interrupt.
         self._keys: dict[int, _Key] = {}
         self._num_children: Counter[Hashable] = Counter()
@@ -144,7 +142,9 @@ class _PrefixTree:
 
     def prune(self, node: int) -> None:
         """Forget this node and its ancestors, as far as they lead to none that is cached."""
-        while node in self._keys and not (self._num_children[node] or self._is_cached(node)):
+        while node in self._keys and not self._num_children[node]:
+            if any(node in cached for cached in self.handles):
+                return
             key = self._keys.pop(node)
             del self._nodes[key]
             node = key[0]
@@ -174,9 +174,11 @@ class _CachedPages:
     @torch.inference_mode(False)
     def __init__(self, allocator: PageAllocator, group: int, tree: _PrefixTree) -> None:
         table = allocator.tables[group]
-        self._allocator, self._group, self._tree = allocator, group, tree
+        # The allocator holds this object, and a cycle would keep a dropped cache's memory.
+        self._allocator: PageAllocator = weakref.proxy(allocator)
+        self._group, self._tree = group, tree
         self._reach, self._page_size, self._expires = table.reach, table.page_size, table.expires
-        self.handles: dict[int, int] = {}  # by node
+        self.handles = tree.handles[group]  # by node
         self._vacant_handles = list(range(table.num_pages))
         self._page_of = torch.zeros_like(table.ref_counts)
         self._own_counts = torch.zeros_like(table.ref_counts)  # the index's part of `ref_counts`

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -149,3 +151,11 @@ def costs_in_a_full_index(length, holder, window):
 @pytest.mark.parametrize("holder", [None, "publisher", "fork"])
 def test_no_call_costs_more_in_a_larger_index(holder, window):
     assert costs_in_a_full_index(64, holder, window) == costs_in_a_full_index(1024, holder, window)
+
+
+def test_a_dropped_cache_with_an_index_frees_its_pool_without_a_collection():
+    cache = make_cache("cpu", "torch")
+    prefixes, pool = PrefixIndex(cache), weakref.ref(cache.pool.tensor)
+    with no_garbage_collection():
+        del cache, prefixes
+        assert pool() is None
