@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-import ssl
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -14,12 +13,12 @@ from typing import Generic, Self, TypeVar
 import numpy as np
 
 from slotwise.rdma.client.dialer import ClientHooks, ClientOptions, Dialer, ServerHello
+from slotwise.rdma.client.dispatcher import Dispatcher
 from slotwise.rdma.client.read_loop import ReadLoop
 from slotwise.rdma.client.replica import Replica
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, Mismatch, NoVerbs, PeerError, Refused
 from slotwise.rdma.store.shards import WHOLE, Shard
-from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Deadline
 from slotwise.rdma.transport.link import Block, Read
 from slotwise.rdma.transport.memory import Memory
@@ -40,17 +39,10 @@ class Client(ClientHooks, Generic[ManifestT]):
 
     manifest: ManifestT
 
-    def __init__(
-        self,
-        addresses: Sequence[Address],
-        transport: str,
-        timeout: float,
-        rails: Sequence[str],
-        tls: ssl.SSLContext | None,
-        outage_timeout: float = 0,
-    ) -> None:
+    def __init__(self, options: ClientOptions) -> None:
         from zlib_ng import zlib_ng  # a server's host imports this module, and has no zlib-ng
 
+        addresses, transport, timeout, rails, tls, outage_timeout = options
         if transport not in TRANSPORTS:
             raise ValueError(f"transport is one of {', '.join(TRANSPORTS)}, not {transport!r}")
         if not (isinstance(timeout, int | float | np.number) and 0 < timeout < math.inf):
@@ -58,24 +50,15 @@ class Client(ClientHooks, Generic[ManifestT]):
         if not (isinstance(outage_timeout, int | float | np.number) and outage_timeout >= 0):
             raise ValueError(f"outage_timeout is a number of seconds, not {outage_timeout!r}")
         check_tls(tls, server=False)
-        self.address = ",".join(map(str, addresses))
+        self.address = options.address
+        self._options = options
         self._zlib = zlib_ng
         self._hellos: dict[str, ServerHello] = {}  # of each admitted server
         self._hellos_lock = threading.Lock()
-        self._devices, no_devices_reason = self._open_devices(transport, rails)
+        self._devices = self._open_devices(transport, rails)
         with ExitStack() as on_failure:
             on_failure.callback(self._devices.close)
-            options = ClientOptions(
-                self.address,
-                timeout,
-                outage_timeout,
-                tls,
-                self._devices,
-                devices_were_named=bool(rails),
-                may_fall_back=transport == "auto",
-                no_devices_reason=no_devices_reason,
-            )
-            replicas = [Replica(Dialer(address, self, options)) for address in addresses]
+            replicas = [Replica(Dialer(address, self)) for address in addresses]
             _dial_all(replicas, timeout, on_failure)
             _check_coverage(replicas)
             reached = [replica.dialer for replica in replicas if replica.link]
@@ -86,7 +69,8 @@ class Client(ClientHooks, Generic[ManifestT]):
             self.transport = "tcp" if any(d.transport == "tcp" for d in reached) else "verbs"
             self.fallback_reason = next(filter(None, (d.fallback_reason for d in reached)), None)
             self._close_idle_devices(reached, all_reached=len(reached) == len(replicas))
-            self._loop = ReadLoop(replicas, hello.num_experts, options, self._devices.close)
+            dispatcher = Dispatcher(replicas, hello.num_experts, options)
+            self._loop = ReadLoop(dispatcher, on_closed=self._devices.close)
             on_failure.pop_all()
 
     def close(self) -> None:
@@ -113,15 +97,14 @@ class Client(ClientHooks, Generic[ManifestT]):
                     raise Mismatch(f"{other} and {name} {cause}")
             self._hellos[name] = hello
 
-    def _open_devices(self, transport: str, rails: Sequence[str]) -> tuple[Devices, str | None]:
-        """The devices, and the reason if "auto" found none."""
+    def _open_devices(self, transport: str, rails: Sequence[str]) -> Devices:
         specs = parse_rails(rails)
         try:
-            return Devices() if transport == "tcp" else open_devices(specs), None
+            return Devices() if transport == "tcp" else open_devices(specs)
         except NoVerbs as error:
             if transport == "verbs":
                 raise PeerError(f"{self.address}: {error}") from None
-            return Devices(), str(error)
+            return Devices(why_empty=str(error))
 
     def _close_idle_devices(self, reached: list[Dialer], all_reached: bool) -> None:
         """Memory is pinned once a device. But a server or rail that is down may need any later."""

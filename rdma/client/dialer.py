@@ -3,6 +3,7 @@
 import logging
 import ssl
 from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ from slotwise.rdma.transport.address import Address
 from slotwise.rdma.transport.channel import Channel, Deadline
 from slotwise.rdma.transport.link import Link, Read
 from slotwise.rdma.transport.tcp_link import TcpLink
-from slotwise.rdma.transport.verbs.devices import Device
-from slotwise.rdma.transport.verbs.handshake import count_possible_rails, pair_rails
+from slotwise.rdma.transport.verbs.devices import Device, Devices
+from slotwise.rdma.transport.verbs.handshake import RemoteFiles, count_possible_rails, pair_rails
 from slotwise.rdma.transport.verbs.link import VerbsLink
 
 log = logging.getLogger("slotwise.rdma")
@@ -35,26 +36,28 @@ class ServerHello(NamedTuple):
     def checksums(self) -> bytes:
         return self.offer.checksums if self.offer else b""
 
-    @property
-    def stamp(self) -> str | None:
-        return self.offer.stamp if self.offer else None
-
 
 class ClientOptions(NamedTuple):
-    address: str  # of all servers, for messages
+    """A client's arguments, as `ExpertClient` takes them."""
+
+    addresses: Sequence[Address]
+    transport: str
     timeout: float
-    outage_timeout: float
+    rails: Sequence[str]
     tls: ssl.SSLContext | None
-    devices: list[Device]  # shared by all servers; with none, the client uses TCP
-    devices_were_named: bool
-    may_fall_back: bool  # from verbs to TCP
-    no_devices_reason: str | None
+    outage_timeout: float = 0
+
+    @property
+    def address(self) -> str:
+        return ",".join(map(str, self.addresses))
 
 
 class ClientHooks:
     """What a `Dialer` needs of an expert client or a weight client."""
 
     _TCP_MODE: protocol.Mode
+    _options: ClientOptions
+    _devices: Devices  # shared by all servers; with none, the client uses TCP
 
     @abstractmethod
     def _read_hello(self, channel: Channel) -> ServerHello:
@@ -84,23 +87,23 @@ class ClientHooks:
 class Dialer:
     """Opens links to one server. The first link fixes `transport` and `shard` for the rest."""
 
-    def __init__(self, address: Address, client: ClientHooks, options: ClientOptions) -> None:
+    transport: str
+    fallback_reason: str | None
+
+    def __init__(self, address: Address, client: ClientHooks) -> None:
         self.name = str(address)
-        self.transport = "verbs" if options.devices else "tcp"
-        self.fallback_reason = options.no_devices_reason
         self.shard: Shard | None = None
         self.rails: list[Device | None] = []
         self.possible_rails = 0  # counting those that are down at either end
         self._address = address
         self._client = client
-        self._options = options
         self._hello: ServerHello | None = None
 
     def dial(self, deadline: Deadline) -> Link:
         if self.shard is None:
             return self._first_link(deadline)
         try:
-            return self._connect(deadline, self.transport, self.fallback_reason)
+            return self._connect(deadline)
         except NoVerbs as error:  # verbs worked before, and may again
             raise LinkLost(str(error)) from None
 
@@ -113,25 +116,25 @@ class Dialer:
         return errors
 
     def _first_link(self, deadline: Deadline) -> Link:
-        self._hello = None
-        transport, reason = "verbs" if self._options.devices else "tcp", self.fallback_reason
+        options, devices, self._hello = self._client._options, self._client._devices, None
+        self.transport, self.fallback_reason = "verbs" if devices else "tcp", devices.why_empty
         try:
-            link = self._connect(deadline, transport, reason)
+            link = self._connect(deadline)
         except PeerError as error:
             # An error before the hello has nothing to do with verbs: TCP would meet it too.
-            if not (self._options.may_fall_back and transport == "verbs" and self._hello):
+            if not (options.transport == "auto" and self.transport == "verbs" and self._hello):
                 raise
-            transport, reason = "tcp", str(error)
-            deadline.renew(self._options.timeout)
-            link = self._connect(deadline, transport, reason)
+            self.transport, self.fallback_reason = "tcp", str(error)
+            deadline.renew(options.timeout)
+            link = self._connect(deadline)
+        reason = self.fallback_reason
         if reason and _logged_fallbacks.setdefault(reason, mine := object()) is mine:
             log.warning("%s: using TCP, not verbs: %s", self.name, reason)
-        self.transport, self.fallback_reason = transport, reason
         self.shard = self._hello and self._hello.shard
         return link
 
-    def _connect(self, deadline: Deadline, transport: str, fallback_reason: str | None) -> Link:
-        channel = Channel.dial(self._address, deadline, self._options.tls)
+    def _connect(self, deadline: Deadline) -> Link:
+        channel = Channel.dial(self._address, deadline, self._client._options.tls)
         try:
             hello = self._client._read_hello(channel)
             if self._hello is None:
@@ -139,29 +142,27 @@ class Dialer:
                 self._hello = hello
             elif self._has_changed(self._hello, hello):
                 raise PeerError("the server's files have changed since this client connected")
-            if transport == "tcp":
-                return self._tcp_link(channel, hello, fallback_reason)
-            return self._verbs_link(channel, hello, deadline)
+            return (self._tcp_link if self.transport == "tcp" else self._verbs_link)(channel, hello)
         except BaseException:
             channel.close()
             raise
 
     def _has_changed(self, before: ServerHello, now: ServerHello) -> bool:
-        moved = (before.shard, before.stamp) != (now.shard, now.stamp)
+        moved = len({(each.shard, each.offer and each.offer.stamp) for each in (before, now)}) > 1
         return moved or bool(self._client._manifest_difference(before.manifest, now.manifest))
 
-    def _tcp_link(self, channel: Channel, hello: ServerHello, fallback_reason: str | None) -> Link:
+    def _tcp_link(self, channel: Channel, hello: ServerHello) -> Link:
         if self._client._TCP_MODE == protocol.Mode.TCP_SPANS and not hello.offer:
-            because = f", and {fallback_reason}" if fallback_reason else ""
+            because = f", and {self.fallback_reason}" if self.fallback_reason else ""
             raise PeerError(f"this server sends weights over verbs only{because}")
         channel.send(bytes([self._client._TCP_MODE]))
         return TcpLink(channel, self._client._encode_request)
 
-    def _verbs_link(self, channel: Channel, hello: ServerHello, deadline: Deadline) -> Link:
-        devices, offer = self._options.devices, hello.offer
-        self.rails = pair_rails(devices, offer, self._options.devices_were_named)
+    def _verbs_link(self, channel: Channel, hello: ServerHello) -> Link:
+        devices, offer = self._client._devices, hello.offer
+        self.rails = pair_rails(devices, offer, named=bool(self._client._options.rails))
         self.possible_rails = count_possible_rails(devices, offer) if offer else len(self.rails)
-        return VerbsLink(channel, self.rails, offer, hello.spans, deadline)
+        return VerbsLink(channel, self.rails, RemoteFiles(hello.spans, offer))
 
 
 def read_manifest(channel: Channel, limit: int, hint: str, request: bytes = b"") -> bytes:

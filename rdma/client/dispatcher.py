@@ -47,11 +47,11 @@ class Dispatcher:
     def __init__(self, replicas: list[Replica], num_experts: int, options: ClientOptions) -> None:
         self.lock = threading.RLock()
         self.replicas = replicas
+        self.options = options
         self.active: OrderedDict[Transfer, None] = OrderedDict()  # oldest first
         self.backlogged = False  # whether reads wait for room in a window, or for a server
         self.dirty = False
         self._num_experts = num_experts
-        self._options = options
         self._polled_at = 0.0
         self._outages: dict[Shard, tuple[float, float]] = {}  # when each began and was last logged
         self._rebuild_queues()
@@ -79,7 +79,7 @@ class Dispatcher:
 
     def fail(self, transfer: Transfer, reason: str) -> None:
         """Drops the transfer's queued reads. It ends once those in flight have ended too."""
-        transfer._error = transfer._error or PeerError(f"{self._options.address}: {reason}")
+        transfer._error = transfer._error or PeerError(f"{self.options.address}: {reason}")
         for read in list(transfer._pending):
             if self._queue_of(transfer, read).pop(read, None):
                 del transfer._pending[read]
@@ -169,7 +169,7 @@ class Dispatcher:
 
     def fail_unservable(self, replica: Replica, before: float) -> None:
         """Fails the transfers from before this time whose servers all have a permanent error."""
-        if self._options.outage_timeout:  # the right server may yet take its address
+        if self.options.outage_timeout:  # the right server may yet take its address
             return
         for group in self._groups:
             if replica in group.replicas and all(map(_has_permanent_error, group.replicas)):
@@ -191,7 +191,7 @@ class Dispatcher:
         self._expire_transfers()
 
     def _check_links(self) -> None:
-        patience = self._options.timeout / _SILENT_SHARE
+        patience = self.options.timeout / _SILENT_SHARE
         for replica in self.replicas:
             try:
                 if replica.link:
@@ -219,8 +219,8 @@ class Dispatcher:
         So a long queue on a working link never times out. Within `outage_timeout` a transfer waits
         instead, while the shard's servers are dialled again.
         """
-        now, timeout = time.monotonic(), self._options.timeout
-        outage_limit = max(timeout, self._options.outage_timeout)
+        now, timeout = time.monotonic(), self.options.timeout
+        outage_limit = max(timeout, self.options.outage_timeout)
         late = list(takewhile(lambda each: each._created_at <= now - timeout, self.active))
         for group in self._groups:
             completed_at = max(replica.completed_at for replica in group.replicas)
@@ -253,9 +253,9 @@ class Dispatcher:
 
     def _log_outage(self, group: _ShardGroup, since: float) -> None:
         """Warns once every `timeout` that reads wait for a shard."""
-        now, shard, limit = time.monotonic(), group.shard, self._options.outage_timeout
+        now, shard, limit = time.monotonic(), group.shard, self.options.outage_timeout
         began, logged_at = self._outages.get(shard, (since, -math.inf))
-        if now < logged_at + self._options.timeout:
+        if now < logged_at + self.options.timeout:
             return
         is_new = shard not in self._outages
         state = "has been unavailable for" if is_new else "is still unavailable after"
@@ -395,7 +395,7 @@ class Dispatcher:
 
     def _describe(self, shard: Shard) -> str:
         part = "" if shard == WHOLE else f"shard {shard} of "
-        return f"slotwise: {part}the expert store at {self._options.address}"
+        return f"slotwise: {part}the expert store at {self.options.address}"
 
 
 def as_peer_error(error: Exception) -> PeerError:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from slotwise.rdma import protocol
 from slotwise.rdma.arrays import as_bytes
 from slotwise.rdma.client.base import Client
-from slotwise.rdma.client.dialer import ServerHello, read_manifest
+from slotwise.rdma.client.dialer import ClientOptions, ServerHello, read_manifest
 from slotwise.rdma.client.transfer import Region, Transfer
 from slotwise.rdma.errors import NotServed, PeerError
 from slotwise.rdma.store.checksums import CHECKSUM
@@ -60,7 +60,7 @@ class ExpertClient(Client[Manifest]):
         outage_timeout: float = 0,
     ) -> None:
         addresses = Address.parse_all(address, EXPERT_PORT)
-        super().__init__(addresses, transport, timeout, rails, tls, outage_timeout)
+        super().__init__(ClientOptions(addresses, transport, timeout, rails, tls, outage_timeout))
         self.record_stride = self.manifest.record_stride
         self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
 

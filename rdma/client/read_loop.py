@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from slotwise.rdma.client.dialer import ClientOptions
 from slotwise.rdma.client.dispatcher import Dispatcher, as_peer_error
 from slotwise.rdma.client.replica import Replica, Wakeup
 from slotwise.rdma.client.transfer import Transfer
@@ -38,19 +37,13 @@ class ReadLoop:
     and moves the reads that nobody waits for. It calls `on_closed` once the last link is closed.
     """
 
-    def __init__(
-        self,
-        replicas: list[Replica],
-        num_experts: int,
-        options: ClientOptions,
-        on_closed: Callable[[], None],
-    ) -> None:
-        self._replicas = replicas
-        self._dispatcher = Dispatcher(replicas, num_experts, options)
-        self.lock = self._dispatcher.lock
-        self._uses_verbs = any(replica.link and replica.link.one_sided for replica in replicas)
+    def __init__(self, dispatcher: Dispatcher, on_closed: Callable[[], None]) -> None:
+        self.lock = dispatcher.lock
+        self._dispatcher = dispatcher
+        self._replicas = dispatcher.replicas
+        self._uses_verbs = any(each.link and each.link.one_sided for each in self._replicas)
         self._on_closed = on_closed
-        self._address = options.address
+        self._address = dispatcher.options.address
         self._process = os.getpid()
         self._wakeup = Wakeup()
         self._period = math.inf  # how long the timer thread means to sleep
@@ -58,8 +51,7 @@ class ReadLoop:
         self._receiving: set[int] = set()  # the callers' threads that are in `_receive`
         self._closing = threading.Event()
         self._connections = [
-            ConnectionThread(replica, self._dispatcher, self._closing, options.timeout)
-            for replica in replicas
+            ConnectionThread(replica, dispatcher, self._closing) for replica in self._replicas
         ]
         name = f"slotwise {self._address}"
         self._timer = threading.Thread(target=self._run_timer, name=name, daemon=True)
@@ -219,14 +211,11 @@ class ConnectionThread(threading.Thread):
     It dials, closes links and brings rails back. Over TCP it also receives what no caller does.
     """
 
-    def __init__(
-        self, replica: Replica, dispatcher: Dispatcher, closing: threading.Event, timeout: float
-    ) -> None:
+    def __init__(self, replica: Replica, dispatcher: Dispatcher, closing: threading.Event) -> None:
         super().__init__(name=f"slotwise {replica.name}", daemon=True)
         self._replica = replica
         self._dispatcher = dispatcher
         self._closing = closing
-        self._timeout = timeout
         self._link = replica.link  # stays open after the dispatcher drops it, until `_detach`
         self._polling = threading.Lock()  # held while a thread writes or checks a TCP reply
         self._backoff, self._rail_backoff = 0.0, FIRST_RAIL_BACKOFF
@@ -296,7 +285,8 @@ class ConnectionThread(threading.Thread):
 
     def _dial(self) -> Link:
         with self._dispatcher.lock:
-            self._replica.dial_deadline = Deadline(0 if self._closing.is_set() else self._timeout)
+            timeout = 0 if self._closing.is_set() else self._dispatcher.options.timeout
+            self._replica.dial_deadline = Deadline(timeout)
         return self._replica.dialer.dial(self._replica.dial_deadline)
 
     def _attach(self, link: Link) -> Link:
@@ -347,14 +337,14 @@ class ConnectionThread(threading.Thread):
     def _retry_dead_rails(self, link: Link) -> Link | None:
         """Returns a link with more working rails than `link`, or None once `link` is dropped."""
         while self._survives(link, self._rail_backoff):
-            if link.num_rails >= self._replica.dialer.possible_rails:
+            if len(link.rails) >= self._replica.dialer.possible_rails:
                 self._rail_backoff = max(self._rail_backoff / 2, FIRST_RAIL_BACKOFF)
                 continue
             self._rail_backoff = min(2 * self._rail_backoff, _MAX_RAIL_BACKOFF)
             with suppress(PeerError):
                 other = self._dial()
-                if other.num_rails > link.num_rails:
-                    log.info("%s: %d rails work", self._replica.name, other.num_rails)
+                if len(other.rails) > len(link.rails):
+                    log.info("%s: %d rails work", self._replica.name, len(other.rails))
                     return other
                 other.close()
         return None

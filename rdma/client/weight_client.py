@@ -16,7 +16,7 @@ import msgspec
 from slotwise.rdma import protocol
 from slotwise.rdma.arrays import DTYPES
 from slotwise.rdma.client.base import Client
-from slotwise.rdma.client.dialer import ServerHello, read_manifest
+from slotwise.rdma.client.dialer import ClientOptions, ServerHello, read_manifest
 from slotwise.rdma.errors import NotServed, PeerError
 from slotwise.rdma.store.checksums import BLOCK_BYTES, CHECKSUM, by_tensor, count_blocks
 from slotwise.rdma.store.records import round_up
@@ -113,7 +113,8 @@ class WeightClient(Client[WeightManifest]):
             raise ValueError(f"name is the string that the server lists, not {name!r}")
         self.name = name
         self._request = protocol.encode_model_request(name)
-        super().__init__(Address.parse_all(address, WEIGHT_PORT), transport, timeout, rails, tls)
+        addresses = Address.parse_all(address, WEIGHT_PORT)
+        super().__init__(ClientOptions(addresses, transport, timeout, rails, tls))
         self.tensors = {tensor.name: tensor for tensor in self.manifest.tensors}
         source = self.manifest.slotwise_source
         self.revision = source.revision if source else None

@@ -15,12 +15,10 @@ from slotwise.rdma.server.listener import Listener
 from slotwise.rdma.status import Status, encode_refusal, encode_status
 from slotwise.rdma.store.expert_store import make_room_for_files
 from slotwise.rdma.transport.address import Address
-from slotwise.rdma.transport.channel import Channel, Deadline
+from slotwise.rdma.transport.channel import Channel
 from slotwise.rdma.transport.verbs import devices
 from slotwise.rdma.transport.verbs.handshake import offer_rail, serve_verbs
 
-MAX_CONNECTIONS = 256
-HANDSHAKE_TIMEOUT = 10.0
 _REFUSAL_ACK_SECONDS = 1.0
 
 
@@ -59,8 +57,8 @@ class Server(ABC):
         rails: Sequence[str] | None = (),
         allow: Sequence[str] = (),
         tls: ssl.SSLContext | None = None,
-        max_connections: int = MAX_CONNECTIONS,
-        handshake_timeout: float = HANDSHAKE_TIMEOUT,
+        max_connections: int = 256,
+        handshake_timeout: float = 10.0,
         traffic_class: int | None = None,
         service_level: int | None = None,
     ) -> None:
@@ -87,7 +85,7 @@ class Server(ABC):
 
     def status(self) -> Status:
         """What `slotwise status` shows."""
-        status = self._counters.add_to(self._describe())
+        self._counters.add_to(status := self._describe())
         with self._devices.lock:
             status.rails = {device.name: bool(offer_rail(device)) for device in self._devices}
         status.no_verbs_reason = self.no_verbs_reason
@@ -120,10 +118,6 @@ class Server(ABC):
         """The part of the status that says what this server holds."""
 
     @abstractmethod
-    def _read_name(self, channel: Channel) -> str | None:
-        """The model that the client names: empty for an expert server, and None for the status."""
-
-    @abstractmethod
     def _acquire(self, channel: Channel, name: str) -> Served:
         """Returns that model with its export retained, or raises `NotServed`."""
 
@@ -145,10 +139,10 @@ class Server(ABC):
                 export.unmap()
             self.no_verbs_reason = str(error)
 
-    def _serve(self, channel: Channel, deadline: Deadline) -> None:
+    def _serve(self, channel: Channel) -> None:
         with ExitStack() as held:
             try:
-                request = self._handshake(channel, deadline, held)
+                request = self._handshake(channel, held)
             except HungUp:  # it left before asking for any bytes, as a health probe does
                 return
             if request:
@@ -157,11 +151,11 @@ class Server(ABC):
         with suppress(HungUp):
             channel.send(encode_status(self.status()))
 
-    def _handshake(
-        self, channel: Channel, deadline: Deadline, held: ExitStack
-    ) -> tuple[Export, int] | None:
+    def _handshake(self, channel: Channel, held: ExitStack) -> tuple[Export, int] | None:
         """Sends the manifest, and returns the client's files and mode, or None for the status."""
-        if (name := self._read_name(channel)) is None:
+        # Only a weight client speaks first, to name its model.
+        name = protocol.read_model_request(channel.read) if self._TCP_MODE == Mode.TCP_SPANS else ""
+        if name is None:
             return None
         try:
             held.enter_context(self._counters.admission())
@@ -172,7 +166,7 @@ class Server(ABC):
                 channel.send(encode_refusal(str(refusal)))
                 # An expert server speaks first, and learns only now who called. A probe hangs up,
                 # our client answers, and any other waits for the rest of the refusal's frame.
-                deadline.renew(_REFUSAL_ACK_SECONDS)
+                channel.deadline.renew(_REFUSAL_ACK_SECONDS)
                 if not name and protocol.read_mode(channel.read) is None:
                     return None
             except LinkLost as error:
@@ -180,7 +174,10 @@ class Server(ABC):
                     raise
             raise
         held.callback(served.export.release)
-        self._send_manifest(channel, served)
+        rails = [offer_rail(device) for device in self._devices]
+        pieces = devices.piece_bytes(self._devices) if rails else None
+        offer = protocol.Offer(rails, served.stamp, served.digest, pieces, served.checksums)
+        channel.send(*protocol.encode_manifest(served.manifest, offer))
         mode = protocol.read_mode(channel.read)
         return None if mode is None else (served.export, mode)
 
@@ -202,9 +199,3 @@ class Server(ABC):
     def _refuse_read(self, channel: Channel, what: str) -> None:
         self._counters.error("refused_read", f"refused a read of {what}")
         channel.send(protocol.REFUSED)
-
-    def _send_manifest(self, channel: Channel, served: Served) -> None:
-        rails = [offer_rail(device) for device in self._devices]
-        pieces = devices.piece_bytes(self._devices) if rails else None
-        offer = protocol.Offer(rails, served.stamp, served.digest, pieces, served.checksums)
-        channel.send(*protocol.encode_manifest(served.manifest, offer))

@@ -60,9 +60,6 @@ class ExpertServer(Server):
         status.damage = [printable(f"{path} was cut short") for path in truncated]
         return status
 
-    def _read_name(self, channel: Channel) -> str:
-        return ""
-
     def _acquire(self, channel: Channel, name: str) -> Served:
         self._export.retain()
         return self._served

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal, get_args
 
-import msgspec
 import numpy as np
 
 from slotwise.rdma.errors import LinkLost, NotServed, PeerError, Refused
@@ -34,27 +33,23 @@ class ServerCounters:
     def __init__(self, max_connections: int) -> None:
         self._max_connections = max_connections
         self._started = self._logged_since = time.monotonic()
-        self._admitted = self._tcp_bytes = 0
+        self._tcp_bytes = 0
         self._clients = {"tcp": 0, "verbs": 0}
         self._errors = dict.fromkeys(get_args(ErrorKind), 0)
         self._last_error: str | None = None
         self._logged: set[str] = set()
         self._lock = threading.Lock()
-        self._vacancy = threading.Condition(self._lock)
+        self._vacancies = threading.Semaphore(max_connections)
 
     @contextmanager
     def admission(self) -> Iterator[None]:
         """Holds one of `max_connections`. Raises `Refused` if all are taken."""
-        with self._vacancy:
-            if not self._vacancy.wait_for(self._has_room, _ADMISSION_WAIT_SECONDS):
-                raise Refused(f"the server is full, at --max-connections {self._max_connections}")
-            self._admitted += 1
+        if not self._vacancies.acquire(timeout=_ADMISSION_WAIT_SECONDS):
+            raise Refused(f"the server is full, at --max-connections {self._max_connections}")
         try:
             yield
         finally:
-            with self._vacancy:
-                self._admitted -= 1
-                self._vacancy.notify()
+            self._vacancies.release()
 
     @contextmanager
     def client(self, transport: str) -> Iterator[None]:
@@ -83,21 +78,15 @@ class ServerCounters:
         if is_new:
             log.warning("%s", message)
 
-    def add_to(self, status: Status) -> Status:
+    def add_to(self, status: Status) -> None:
+        status.uptime_seconds = round(time.monotonic() - self._started, 3)
+        status.max_connections = self._max_connections
         with self._lock:
-            return msgspec.structs.replace(
-                status,
-                uptime_seconds=round(time.monotonic() - self._started, 3),
-                clients=dict(self._clients),
-                max_connections=self._max_connections,
-                full=not self._has_room(),
-                tcp_bytes_served=self._tcp_bytes,
-                errors=dict(self._errors),
-                last_error=self._last_error,
-            )
-
-    def _has_room(self) -> bool:
-        return self._admitted < self._max_connections
+            status.clients, status.tcp_bytes_served = dict(self._clients), self._tcp_bytes
+            status.errors, status.last_error = dict(self._errors), self._last_error
+            status.full = not self._vacancies.acquire(blocking=False)
+            if not status.full:
+                self._vacancies.release()
 
 
 class Listener:
@@ -131,7 +120,7 @@ class Listener:
         self._closing = threading.Event()
         self._acceptor: threading.Thread | None = None
 
-    def start(self, serve: Callable[[Channel, Deadline], None]) -> None:
+    def start(self, serve: Callable[[Channel], None]) -> None:
         self._serve = serve
         self._acceptor = threading.Thread(target=self._accept, name="slotwise accept", daemon=True)
         self._acceptor.start()
@@ -178,17 +167,15 @@ class Listener:
             raise PeerError(f"{self.capacity} connections are open already")
         if self._tls:  # the client's own thread does the handshake, at its first read or write
             sock = self._tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
-        channel = Channel(sock, deadline := Deadline(self._handshake_timeout))
-        thread = threading.Thread(
-            target=self._run_client, args=(channel, deadline, host), daemon=True
-        )
+        channel = Channel(sock, Deadline(self._handshake_timeout))
+        thread = threading.Thread(target=self._run_client, args=(channel, host), daemon=True)
         with self._lock:
             thread.start()
             self._clients[channel] = thread
 
-    def _run_client(self, channel: Channel, deadline: Deadline, host: object) -> None:
+    def _run_client(self, channel: Channel, host: object) -> None:
         try:
-            self._serve(channel, deadline)
+            self._serve(channel)
         except Refused as refusal:
             self.counters.error("full", f"refused {host}: {refusal}")
         except NotServed as refusal:

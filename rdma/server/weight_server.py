@@ -180,9 +180,6 @@ class WeightServer(Server):
         ]
         return Status(kind="weights", models=models, skipped=list(self._skipped.values()))
 
-    def _read_name(self, channel: Channel) -> str | None:
-        return protocol.read_model_request(channel.read)
-
     def _acquire(self, channel: Channel, name: str) -> Served:
         folder = self._folders.get(name.rstrip("/"))
         if folder and (lock := self._locks.get(folder)):

@@ -44,7 +44,8 @@ class Channel:
 
     def __init__(self, sock: socket.socket, deadline: Deadline) -> None:
         self._socket = sock
-        self._deadline: Deadline | None = deadline
+        self.deadline = deadline
+        self.in_handshake = True  # the deadline holds only until the handshake ends
         self.plain = not isinstance(sock, ssl.SSLSocket)
         self._receive_flags = 0
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -65,26 +66,21 @@ class Channel:
             raise LinkLost(f"cannot connect: {error.strerror or error}") from None
         return cls(sock, deadline)
 
-    @property
-    def in_handshake(self) -> bool:
-        return self._deadline is not None
-
     @contextmanager
     def pause_deadline(self) -> Iterator[None]:
         """Stops the clock during this end's own work, so that the peer is not timed out for it."""
-        assert self._deadline
-        left = self._deadline.left()
+        left = self.deadline.left()
         yield
-        self._deadline.renew(left)
+        self.deadline.renew(left)
 
     def end_handshake(self) -> None:
         """Lifts the deadline: a server waits for its client's next request as long as it lives."""
-        self._deadline = None
+        self.in_handshake = False
         self._socket.settimeout(None)
 
     def start_streaming(self) -> None:
         """Lifts the deadline, and makes `receive` return, and `send` fail, after `TICK` seconds."""
-        self._deadline = None
+        self.in_handshake = False
         if not self.plain:
             self._socket.settimeout(TICK)
             return
@@ -115,16 +111,16 @@ class Channel:
         data = bytearray(count)
         rest = memoryview(data)
         while rest:
-            if self._deadline:
-                self._socket.settimeout(min(self._deadline.left(), TICK))
+            if self.in_handshake:
+                self._socket.settimeout(min(self.deadline.left(), TICK))
             rest = rest[self.receive(rest) :]
         return bytes(data)
 
     def send(self, *parts: bytes | memoryview) -> None:
         try:
             for part in parts:
-                if self._deadline:
-                    self._socket.settimeout(self._deadline.left())
+                if self.in_handshake:
+                    self._socket.settimeout(self.deadline.left())
                 self._socket.sendall(part)
         except OSError as error:
             self._reraise_if_from_signal(error)

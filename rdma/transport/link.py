@@ -37,10 +37,7 @@ class Link:
     window_reads: int
     last_received_at = 0.0  # by `time.monotonic`
     partial_bytes = 0  # how much of the oldest read has arrived, where the transport can tell
-
-    @property
-    def num_rails(self) -> int:
-        return 0
+    rails: Sequence[object] = ()  # those that work, over verbs
 
     @abstractmethod
     def post(self, reads: list[Read]) -> None:

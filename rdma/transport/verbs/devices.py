@@ -13,7 +13,7 @@ import resource
 import socket
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from ipaddress import IPv6Address, IPv6Network
 from numbers import Integral
 from typing import Any, NamedTuple, Self
@@ -181,18 +181,15 @@ class Device:
 
     def register(self, address: int, length: int, access: int, needed: int) -> Any:
         """Pins memory. `needed` is all that the caller is about to pin, for the error message."""
-        if (
-            access & LOCAL_WRITE
-            and (address | length) % mmap.PAGESIZE
-            and self._is_fork_protected()
-        ):
+        writable = access & LOCAL_WRITE
+        if writable and (address | length) % mmap.PAGESIZE and self._is_fork_protected():
             raise ValueError(
                 "fork protection is on, so a registered buffer must start and end on a page "
                 "boundary, as mmap.mmap(-1, size) does; a child would lose its neighbours"
             )
         pinned, limit = _pinned_bytes(), resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
         if limit == resource.RLIM_INFINITY or needed <= limit:
-            _fault_in(address, length, _POPULATE_WRITE if access & LOCAL_WRITE else _POPULATE_READ)
+            _fault_in(address, length, _POPULATE_WRITE if writable else _POPULATE_READ)
         try:
             # Nobody looks at a READ's bytes before its completion, so their order is free.
             return self._verbs.MR(self.domain, length, access | _RELAXED_ORDERING, address=address)
@@ -225,7 +222,8 @@ class Device:
 class Devices(list[Device]):
     """Open devices that threads share. pyverbs crashes on a closed one, so use `lock`."""
 
-    def __init__(self) -> None:
+    def __init__(self, why_empty: str | None = None) -> None:
+        self.why_empty = why_empty
         self.lock = threading.Lock()
 
     def close(self) -> None:
@@ -236,34 +234,16 @@ class Devices(list[Device]):
 
 def open_devices(specs: Sequence[RailSpec]) -> Devices:
     """The named devices, or else the best that are up. Raises `NoVerbs` if there are none."""
-    if not specs:
-        devices, reasons = find_devices()
-        if not devices:
-            raise NoVerbs("; ".join(reasons))
-        return devices
-    names = _device_names()
-    if unknown := [spec.name for spec in specs if spec.name not in names]:
-        raise NoVerbs(f"this host has no RDMA device {unknown[0]}, only {', '.join(names)}")
-    devices = Devices()
-    with ExitStack() as on_failure:
-        on_failure.callback(devices.close)
-        for spec in specs:
-            devices.append(Device(spec))
-        on_failure.pop_all()
+    devices, reasons = _try_opening(specs) if specs else find_devices()
+    if len(devices) < max(len(specs), 1):
+        devices.close()
+        raise NoVerbs("; ".join(reasons))
     return devices
 
 
 def find_devices() -> tuple[Devices, list[str]]:
     """Opens the best devices that are up, and says what is wrong with each that is not."""
-    devices, reasons = Devices(), []
-    with ExitStack() as on_failure:
-        on_failure.callback(devices.close)
-        for name in _device_names():
-            try:
-                devices.append(Device(RailSpec(name)))
-            except NoVerbs as error:
-                reasons.append(str(error))
-        on_failure.pop_all()
+    devices, reasons = _try_opening(())
     best = _best_first(devices)[: protocol.MAX_RAILS]
     if left_out := [device for device in devices if device not in best]:
         for device in left_out:
@@ -313,15 +293,25 @@ def _kind(address: IPv6Address) -> tuple[bool, bool]:
     return (address.ipv4_mapped or address).is_link_local, address.ipv4_mapped is None
 
 
-def _device_names() -> list[str]:
-    verbs = pyverbs_api.load()
-    try:
+def _try_opening(specs: Sequence[RailSpec]) -> tuple[Devices, list[str]]:
+    """Opens the named devices, or else all of them, and gives a reason for each that fails."""
+    verbs, names = pyverbs_api.load(), []
+    with suppress(verbs.Error):  # a kernel without the RDMA modules
         names = sorted(device.name.decode() for device in verbs.get_device_list())
-    except verbs.Error:  # a kernel without the RDMA modules
-        names = []
     if not names:
         raise NoVerbs("this host has no RDMA device")
-    return names
+    if unknown := [spec.name for spec in specs if spec.name not in names]:
+        raise NoVerbs(f"this host has no RDMA device {unknown[0]}, only {', '.join(names)}")
+    devices, reasons = Devices(), []
+    with ExitStack() as on_failure:
+        on_failure.callback(devices.close)
+        for spec in specs or map(RailSpec, names):
+            try:
+                devices.append(Device(spec))
+            except NoVerbs as error:
+                reasons.append(str(error))
+        on_failure.pop_all()
+    return devices, reasons
 
 
 def _best_first(devices: Sequence[Device]) -> list[Device]:

@@ -28,6 +28,7 @@ class RemoteFiles:
 
     def __init__(self, spans: Sequence[range], offer: Offer | None) -> None:
         self.spans = spans
+        self.offer = offer
         self.piece_bytes = (offer and offer.piece_bytes) or 1 << 64
         counts = (len(span[:: self.piece_bytes]) or 1 for span in spans)
         *self.first_regions, self._count = accumulate(counts, initial=0)
@@ -70,9 +71,10 @@ def count_possible_rails(devices: Sequence[Device], offer: Offer) -> int:
 
 
 def connect_rails(
-    channel: Channel, devices: Sequence[Device | None], offer: Offer | None, files: RemoteFiles
+    channel: Channel, devices: Sequence[Device | None], files: RemoteFiles
 ) -> list[tuple[QueuePair, Regions]]:
     """A connected queue pair for each rail that both ends can use."""
+    offer = files.offer
     rails = offer.rails[: len(devices)] if offer else [_METRALE_RAIL] * len(devices)
     if not any(rails):
         raise LinkLost("the server has no working RDMA device")

@@ -6,9 +6,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from slotwise.rdma import protocol
 from slotwise.rdma.errors import LinkLost, NoVerbs
-from slotwise.rdma.transport.channel import Channel, Deadline
+from slotwise.rdma.transport.channel import Channel
 from slotwise.rdma.transport.link import Link, Read
 from slotwise.rdma.transport.memory import Memory, own_pages
 from slotwise.rdma.transport.verbs.devices import Device
@@ -49,26 +48,17 @@ class VerbsLink(Link):
     one_sided = True
 
     def __init__(
-        self,
-        channel: Channel,
-        devices: Sequence[Device | None],
-        offer: protocol.Offer | None,
-        spans: Sequence[range],
-        deadline: Deadline,
+        self, channel: Channel, devices: Sequence[Device | None], files: RemoteFiles
     ) -> None:
         self._channel = channel
-        self._files = RemoteFiles(spans, offer)
-        self.rails = [_Rail(*each) for each in connect_rails(channel, devices, offer, self._files)]
+        self._files = files
+        self.rails: list[_Rail] = [_Rail(*each) for each in connect_rails(channel, devices, files)]
         self._chunk_bytes = min(CHUNK_BYTES, *(rail.pair.port.max_message for rail in self.rails))
         self._backlog: deque[Chunk] = deque()
         self._bytes_pending: dict[Read, int] = {}  # for reads of several chunks
-        self._probe(deadline)
+        self._probe()
         self.window_bytes = _RAIL_WINDOW_BYTES * len(self.rails)
         self.window_reads = DEPTH * len(self.rails)
-
-    @property
-    def num_rails(self) -> int:
-        return len(self.rails)
 
     def post(self, reads: list[Read]) -> None:
         for read in reads:
@@ -146,7 +136,7 @@ class VerbsLink(Link):
         log.warning("%s: %s; its reads move to the other rails", rail.pair.device.name, error)
         self._backlog.extendleft(reversed(rail.posted))
 
-    def _probe(self, deadline: Deadline) -> None:
+    def _probe(self) -> None:
         """Reads a byte on each rail, since queue pairs connect even if no packet can pass."""
         scratch = None
         try:
@@ -155,7 +145,7 @@ class VerbsLink(Link):
             self.poll()
             while any(rail.posted for rail in self.rails):
                 self.check_peer()
-                time.sleep(min(deadline.left(), _PROBE_POLL_SECONDS))
+                time.sleep(min(self._channel.deadline.left(), _PROBE_POLL_SECONDS))
                 self.poll()
         except BaseException as error:
             self.close()
