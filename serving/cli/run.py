@@ -23,7 +23,7 @@ from slotwise.serving.engine.request import (
 )
 from slotwise.serving.engine.sampling import sample_tokens
 from slotwise.serving.hf.attach import detach
-from slotwise.serving.hf.rope import longest_context
+from slotwise.serving.hf.rope import dynamic_rope, longest_context
 
 
 def run_engine(engine: Engine, jobs: Sequence[Job], as_json: bool) -> None:
@@ -65,27 +65,36 @@ def run_transformers(model: Any, jobs: Sequence[Job], as_json: bool) -> None:
     for job in jobs:
         job.submit(partial(_make_request, model, defaults))
     printer = Printer(jobs, as_json, counts, builds=False)
+    rope = dynamic_rope(model)
+    rope_switch = rope.constant_length if rope and rope.switches else None
 
-    def after_token(job: Job, counting: ExitStack, *_: Any) -> bool:
-        with signals.deferred():
-            counting.close()  # Experts are counted in decode steps only, as `Engine` counts them.
-            counting.enter_context(counting_experts(model, counts))
-            job.read()
-            printer.update()
-        return job.done
+    def generate(job: Job, request: Request) -> None:
+        """Returns early at LongRoPE's switch, where most models would keep their stale keys."""
+
+        def should_stop(*_: Any) -> bool:
+            with signals.deferred():
+                counting.close()  # Experts are counted in decode steps only, as in `Engine`.
+                counting.enter_context(counting_experts(model, counts))
+                job.read()
+                printer.update()
+            return job.done or request.num_tokens - 1 == rope_switch
+
+        counts.prefill_tokens += request.num_tokens
+        with signals.interruptible(), ExitStack() as counting:
+            model.generate(
+                torch.tensor([request.tokens], device=model.device),
+                # A compiled `generate` would sample one more token after it was told to stop.
+                GenerationConfig(max_new_tokens=request.tokens_to_go, disable_compile=True),
+                logits_processor=[RequestSampler(request, defaults, counts)],
+                stopping_criteria=[should_stop],
+            )
 
     with DeferredSignals() as signals:
         try:
             printer.update()
-            for job, request in [(job, job.request) for job in jobs if job.request]:
-                counts.prefill_tokens += len(request.prompt)
-                with signals.interruptible(), ExitStack() as counting:
-                    model.generate(
-                        torch.tensor([request.prompt], device=model.device),
-                        GenerationConfig(max_new_tokens=request.max_new_tokens),
-                        logits_processor=[RequestSampler(request, defaults, counts)],
-                        stopping_criteria=[partial(after_token, job, counting)],
-                    )
+            for job in jobs:
+                while job.request and not job.done:
+                    generate(job, job.request)
         finally:
             stats = printer.finish(
                 device=str(model.device),

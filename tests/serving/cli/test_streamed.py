@@ -17,7 +17,7 @@ from tests.certificates import mutual_tls, self_signed
 from tests.mock_hub import mock_hub
 from tests.serving.cli.words import save_tokenizer, text_of
 from tests.serving.shipped import edit_config, ship
-from tests.serving.tiny import VOCABULARY, alone
+from tests.serving.tiny import VOCABULARY, alone, random_prompts
 from tests.serving.tiny_moe import save_moe
 
 
@@ -113,6 +113,34 @@ def test_the_generation_config_is_applied_or_refused(slotwise, moe, name, tmp_pa
     assert "no_repeat_ngram_size" in refused.err
     assert "--ignore-generation-config" in refused.err
     assert tokens("--ignore-generation-config", no_repeat_ngram_size=2, **settings) == plain
+
+
+@pytest.mark.filterwarnings("ignore:.*(ALiBi|one at a time)")
+def test_the_generation_config_changes_no_token_of_a_seed(slotwise, moe, tmp_path):
+    folder = shutil.copytree(moe.folder.with_name("refused"), tmp_path / "model")
+    sampling = {"do_sample": True, "temperature": 0.1, "top_k": 2, "top_p": 0.3, "min_p": 0.5}
+    others = {"num_return_sequences": 2, "prompt_lookup_num_tokens": 3, "max_new_tokens": 2}
+    special = {"pad_token_id": 9, "eos_token_id": moe.stock().config.eos_token_id}
+    GenerationConfig(**sampling, **others, **special).save_pretrained(folder)
+    options = "--experts", moe.store, "--temperature", 1.5, "--seed", 3, "--model"
+    assert answer(slotwise, *options, folder) == answer(slotwise, *options, moe.folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*(ALiBi|one at a time)")
+def test_a_refused_model_recomputes_its_keys_when_longrope_switches(slotwise, tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    rope["original_max_position_embeddings"] = 8
+    moe = save_moe(tmp_path, head_dim=8, rope_parameters=rope)
+    save_tokenizer(moe.folder, VOCABULARY)
+    stock, prompts = moe.stock(), random_prompts(3, 8, 9, 5)
+    edit_config(moe.folder, alibi=True)
+    options = "--model", moe.folder, "--experts", moe.store, "--raw", "--json", "--logprobs"
+    run = slotwise("generate", *map(text_of, prompts), *options, "--max-new-tokens", 10)
+    for prompt, output in zip(prompts, json.loads(run.out)["outputs"], strict=True):
+        tokens = output["token_ids"]
+        assert tokens == alone(stock, prompt, 10, use_cache=False)
+        logits = stock(torch.tensor([prompt + tokens[:-1]])).logits[0, -1]
+        assert output["logprobs"][-1] == pytest.approx(logits.log_softmax(0).max().item(), abs=1e-4)
 
 
 def test_a_streamed_model_that_only_the_engine_refuses_gets_the_cause(slotwise, moe, monkeypatch):
