@@ -110,7 +110,7 @@ def generate(
     from safetensors import SafetensorError
     from transformers.utils.logging import disable_progress_bar
 
-    from slotwise.serving.cli.answer import Answer, backend_tokenizer
+    from slotwise.serving.cli.answer import Answer
     from slotwise.serving.cli.output import Job
     from slotwise.serving.cli.run import run_engine, run_transformers
     from slotwise.serving.engine.engine import Engine
@@ -133,12 +133,12 @@ def generate(
     config = _open_config(model)
     tokenizer = _open_tokenizer(os.path.expanduser(tokenizer_name or model), config)
     raw = raw or not tokenizer.chat_template
-    backend, jobs = backend_tokenizer(tokenizer), []
+    jobs = []
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "logprobs": logprobs}
     for index, prompt in enumerate(given):
         token_ids = encode(tokenizer, prompt, raw)
         # A turn of a chat starts afresh, and raw text joins its prompt.
-        answer = Answer(backend, token_ids if raw else [], stops)
+        answer = Answer(tokenizer, token_ids if raw else [], stops)
         own = {"max_new_tokens": max_new_tokens, "seed": None if seed is None else seed + index}
         jobs.append(Job(prompt, token_ids, answer, sampling | own))
 

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from slotwise.serving.cli.answer import Answer, backend_tokenizer
+from slotwise.serving.cli.answer import Answer
 
 WORDS = ["<s>", "▁f", ":", "<0x0A>", "▁", "▁▁▁", "▁return", "1", "<0xC3>", "<0xA9>"]
 
@@ -20,7 +20,7 @@ def tokenizer():
 
 def text_pieces(tokenizer, prompt, output, stops=()):
     """What is added to the answer as each token comes."""
-    answer, pieces = Answer(backend_tokenizer(tokenizer), prompt, stops), []
+    answer, pieces = Answer(tokenizer, prompt, stops), []
     for count in range(1, len(output) + 1):
         answer.follow(output[:count], is_whole=count == len(output))
         pieces.append(answer.text.removeprefix("".join(pieces)))
@@ -46,7 +46,7 @@ def test_a_character_that_is_cut_short_is_shown(tokenizer):
 
 @pytest.mark.parametrize("prompt", [[1], [1, 3]])
 def test_an_invalid_byte_does_not_end_the_text(tokenizer, prompt):
-    """Llama's decoder then rewrites the bytes before it, which `DecodeStream` takes for a fault."""
+    """Llama's decoder then rewrites the bytes before it."""
     pieces = text_pieces(tokenizer, prompt, [3, 8, 7, 1])
     assert pieces == ["\n", "\N{REPLACEMENT CHARACTER}1", " f"]
 
@@ -97,6 +97,6 @@ def test_text_is_held_back_while_it_may_become_a_stop_string(tokenizer, stops, p
     ],
 )
 def test_a_special_token_is_seen_only_by_a_stop_that_names_it(tokenizer, stops, text, num_tokens):
-    answer = Answer(backend_tokenizer(tokenizer), [1], stops)
+    answer = Answer(tokenizer, [1], stops)
     answer.follow([2, 0, 6, 7, 0, 2, 1], is_whole=True)
     assert (answer.text, answer.num_tokens) == (text, num_tokens)
