@@ -11,7 +11,6 @@ import torch
 
 from slotwise.kvcache.checks import true_or_false, whole_number
 from slotwise.serving.engine.config import EngineConfig, default_max_seq_len, generation_defaults
-from slotwise.serving.engine.input_batch import AsyncOutput
 from slotwise.serving.engine.memory import pool_for
 from slotwise.serving.engine.model_runner import ModelRunner
 from slotwise.serving.engine.model_watch import ModelWatch
@@ -27,7 +26,7 @@ from slotwise.serving.engine.request import (
     checked_top_k,
     prompt_length,
 )
-from slotwise.serving.engine.scheduler import Scheduler, SchedulerOutput
+from slotwise.serving.engine.scheduler import Scheduler
 from slotwise.serving.engine.spec_decode import DraftPolicy, cost_on_a_cpu, cost_on_a_gpu
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.hf.attention import inference
@@ -101,7 +100,6 @@ class Engine:
         if config.capture and self.eager_reason:
             warnings.warn(f"decoding eagerly: {self.eager_reason}", stacklevel=2)
 
-        self._in_flight: tuple[SchedulerOutput, AsyncOutput] | None = None
         self._saturated_layers: list[int] = []
         self._has_warned_of_saturation = False
         self._ids = itertools.count()
@@ -181,7 +179,7 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Runs a step with prompts, or a burst of decode steps. Returns who advanced or failed."""
-        advanced = self._change(self._step_if_busy)
+        advanced = self._change(lambda: self._model_watch.run_step(self._step) if self.busy else [])
         if self._saturated_layers and not self._has_warned_of_saturation:
             self._has_warned_of_saturation = True
             warnings.warn(
@@ -191,19 +189,16 @@ class Engine:
             )
         return advanced
 
-    def _step_if_busy(self) -> list[Request]:
-        return self._model_watch.run_step(self._step, self._restart) if self.busy else []
-
     def _step(self) -> list[Request]:
         scheduler, runner = self._scheduler, self._runner
-        if self._in_flight and self._in_flight[0].unfinished:
-            scheduled, pending = self._in_flight
+        if runner.in_flight and runner.in_flight[0].unfinished:
+            scheduled, pending = runner.in_flight
         else:
             scheduled = scheduler.schedule(in_graph=runner.captures)
             pending = runner.execute_model(scheduled)
         # The next burst is queued before we wait for this one, so that the device is never idle.
         ahead = scheduler.schedule_ahead(scheduled) if runner.captures else None
-        self._in_flight = (ahead, runner.execute_model(ahead)) if ahead else None
+        runner.in_flight = (ahead, runner.execute_model(ahead)) if ahead else None
         output = pending.get_output()
         self._saturated_layers = output.saturated_layers
         return scheduler.update_from_output(scheduled, output, ahead)
@@ -262,7 +257,7 @@ class Engine:
         if not self.busy:
             self._runner.configure(generation_defaults(self._model))
         self._model_watch.must_read = True
-        self._model_watch.follow_model(self._restart)
+        self._model_watch.follow_model()
         if not self.cache.request_ids and self._scheduler.make_room(1):
             self._runner.dummy_run([min(2, self.cache.page_size, self.cache.max_seq_len)])
         self._runner.capture_model()
@@ -291,17 +286,13 @@ class Engine:
                 self._change(change)
 
     def _recover_if_dirty(self) -> None:
+        """Drops all work in progress, from any state. The requests lose time, and no token."""
         if self._dirty:
-            self._restart()
+            self._runner.restart()
+            self._scheduler.restart()
             while self._deferred:
                 self._deferred.pop(0)()
             self._dirty = False
-
-    def _restart(self) -> None:
-        """Drops all work in progress, from any state. The requests lose time, and no token."""
-        self._in_flight = None
-        self._runner.input_batch.clear()
-        self._scheduler.restart()
 
     def _check_is_ours(self, request: Request) -> None:
         if not request.done and request not in self._scheduler.requests:

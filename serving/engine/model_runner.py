@@ -57,6 +57,7 @@ class ModelRunner:
         self._drafts = drafts = config.draft_tokens
         self.input_batch = InputBatch(cache.max_slots, cache.max_seq_len, drafts, cache.device)
         self._no_matches = torch.zeros_like(self.input_batch.buffers.lengths)
+        self.in_flight: tuple[SchedulerOutput, AsyncOutput] | None = None  # a burst queued ahead
 
         self._takes_logits_to_keep = takes(model, "logits_to_keep")
         self._cache_argument, self._cache_layers = cache_argument(model), empty_layers(model.config)
@@ -92,6 +93,10 @@ class ModelRunner:
         else:
             steps = self._prefill(scheduled.num_scheduled_tokens)[None]
         return AsyncOutput(steps, self.cache.saturated)
+
+    def restart(self) -> None:
+        self.in_flight = None
+        self.input_batch.clear()
 
     def _prefill(self, batch: dict[Request, int]) -> torch.Tensor:
         """Runs a step that holds chunks of prompts, and samples after each row's last token."""
@@ -129,7 +134,7 @@ class ModelRunner:
         self._fall_back_if_failed(graph)
         return steps
 
-    def _decode_step(self, mode: SamplingMode, experts: str | None, step: Step) -> torch.Tensor:
+    def _decode_step(self, mode: SamplingMode, step: Step) -> torch.Tensor:
         """A graph captures this, so it has no upload, no read-back and no effect on an idle row.
 
         A sample depends on the seed, the position and the logits alone. So a draft that equals the
@@ -138,6 +143,7 @@ class ModelRunner:
         batch, kernels = self.input_batch, self.cache.kernels
         shape = num_reqs, query_len = step.num_rows, step.num_tokens // step.num_rows
         input_ids = batch.buffers.inputs[:num_reqs, :query_len].flatten()
+        experts = self._experts_in_graphs if self.captures else None
         logits = self._forward(input_ids, step, experts=experts)
         sampling, penalties = batch.sampling_metadata(*shape), batch.decode_penalties(num_reqs)
         sampled, logprobs = sample_tokens(
@@ -206,10 +212,8 @@ class ModelRunner:
 
     def dummy_run(self, prompt_lengths: list[int], then_decode: bool = False) -> None:
         """Prefills dummy prompts, and then runs the widest decode step if asked to."""
-        batch = {
-            Request(_FIRST_DUMMY_ID + row, [0] * length, 2, 1, 0.9, 0, frozenset(), None): length
-            for row, length in enumerate(prompt_lengths)
-        }
+        dummy = partial(Request, max_new_tokens=2, temperature=1, top_p=0.9)  # the widest mode
+        batch = {dummy(_FIRST_DUMMY_ID + i, [0] * n): n for i, n in enumerate(prompt_lengths)}
         for request in batch:
             self.cache.acquire(request.id)
         self.execute_model(SchedulerOutput(batch))
@@ -224,9 +228,8 @@ class ModelRunner:
             # Drafts would double the graphs. A wider mode costs a plainer row only an idle launch.
             mode = max(mode, SamplingMode.TEMPERATURE) if query_len > 1 else SamplingMode.FILTERED
         if (mode, query_len) not in self.graphs:
-            experts = self._experts_in_graphs if self.captures else None
             # With a cycle, the garbage collector could free graphs during another's capture.
-            step = partial(ModelRunner._decode_step, weakref.proxy(self), mode, experts)
+            step = partial(ModelRunner._decode_step, weakref.proxy(self), mode)
             self.graphs[mode, query_len] = DecodeGraph(self.cache, step, self.captures, query_len)
         return self.graphs[mode, query_len]
 

@@ -57,9 +57,106 @@ _IGNORED = vars(Module()).keys() - {"training", "_parameters", "_buffers", "_mod
 
 class _Fingerprint(NamedTuple):
     inventory: "Inventory"
-    digest: bytes  # It stands for the function that the model computes, but for a blind spot.
+    digest: bytes  # It identifies the function that the model computes, unless it has a blind spot.
     weights: bytes  # This is the part of the digest that no forward pass changes.
-    has_changed_itself: bool  # A forward pass has changed an attribute since the last read.
+
+
+class ModelWatch:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler, share_prefixes: bool) -> None:
+        self._model, self._runner, self._scheduler = runner.model, runner, scheduler
+        self._share_prefixes = share_prefixes  # Without prefixes, no checksums are needed.
+        self._dropout_warning = DropoutWarning()
+        self._dropout_warning.check(self._model)
+        self._has_warned_of_blind_spot = False
+        self._known: _Fingerprint | None = None
+        self._epoch = 0  # The prefixes of an earlier epoch are never found again.
+        self._has_run = False  # A step has run since the last read.
+        self._hooks_intervene = False  # A hook has changed its module's inputs or outputs.
+        self.must_read = True
+
+    def run_step(self, step: Callable[[], list[Request]]) -> list[Request]:
+        """Watches hooks as they run, so that one which only records costs no restart."""
+        compares_values = self.must_read
+        inventory = self.follow_model()
+        hooks = [] if self._hooks_intervene else inventory.hooks
+        self._has_run = True
+        # The compiler would trace each step's wrappers around the hooks anew.
+        self._runner.skips_compiled_layers = bool(hooks and inventory.blind_spot)
+        try:
+            if hooks:
+                with lock_of(self._model.config):
+                    advanced = run_watching_hooks(hooks, step, compares_values)
+            else:
+                advanced = step()
+        except HookIntervened:
+            self._restart()
+            self._hooks_intervene = self.must_read = True
+            return self.run_step(step)
+        inventory.accept_own_changes()
+        if self._share_prefixes and not self._scheduler.requests:
+            self._invalidate(self._read(), was_touched=False)
+        return advanced
+
+    def follow_model(self) -> "Inventory":
+        """Reads the model if there is a reason to, and refuses it as a new engine would."""
+        old = self._known.inventory if self._known else None
+        was_touched = not old or old.was_touched()
+        if old and not (self.must_read or was_touched):
+            return old
+        self.must_read = True  # We may be interrupted, or refuse the model.
+        now = self._read()
+        new = now.inventory
+        is_rebuilt = not old or new.description != old.description
+        if is_rebuilt:
+            self._dropout_warning.check(self._model)
+        if old and new.hook_ids != old.hook_ids and self._hooks_intervene:
+            self._restart()
+            self._hooks_intervene = False
+        self._runner.inspect_again(self._hooks_intervene or (is_rebuilt and bool(new.opaque)))
+        if new.blind_spot and self._share_prefixes and not self._has_warned_of_blind_spot:
+            self._has_warned_of_blind_spot = True
+            warnings.warn(f"no prefix is kept between calls: {new.blind_spot}", stacklevel=2)
+        if new.hooks or new.opaque:  # A graph holds whatever their Python did at its capture.
+            self._runner.graphs.clear()
+        self._invalidate(now, was_touched)
+        self.must_read = False
+        return new
+
+    def _invalidate(self, now: _Fingerprint, was_touched: bool) -> None:
+        known = self._known or now
+        new, old, has_changed = now.inventory, known.inventory, now.digest != known.digest
+        # What a model changes in itself as it runs must not restart its requests for ever.
+        is_own_doing = old.has_own_changes and not was_touched and now.weights == known.weights
+        if new.blind_spot or old.blind_spot or (has_changed and (self._has_run or is_own_doing)):
+            self._epoch += 1
+        if has_changed and not is_own_doing:
+            self._restart()
+        if has_changed or (new.addresses, new.hook_ids) != (old.addresses, old.hook_ids):
+            self._runner.graphs.clear()
+        self._scheduler.model_id = self._epoch, now.digest
+        self._known, self._has_run = now, False
+
+    def _restart(self) -> None:
+        self._runner.restart()
+        self._scheduler.restart()
+
+    def _read(self) -> _Fingerprint:
+        inventory = self._known.inventory if self._known else None
+        with lock_of(self._model.config):
+            if not inventory or inventory.has_own_changes or inventory.was_touched():
+                inventory = Inventory(self._model)
+        tensors = inventory.tensors
+        values: list[Any] = self._checksums(tensors) if self._share_prefixes else _counters(tensors)
+        values = [(v, t.dtype, t.shape, t.stride()) for v, t in zip(values, tensors, strict=True)]
+        digest = _digest(inventory.description, _precision(self._model), values)
+        return _Fingerprint(inventory, digest, _digest(*compress(values, map(_is_weight, tensors))))
+
+    def _checksums(self, tensors: list[torch.Tensor]) -> list[int]:
+        """The checksums that are made on a device come back in one copy."""
+        raws, launch = list(map(_raw_bytes, tensors)), checksum.using(self._runner.cache.kernels)
+        on_device = [launch(raw).to(self._model.device) for raw in raws if not raw.is_cpu]
+        fetched = iter(torch.cat(on_device).tolist() if on_device else ())
+        return [crc32(raw.numpy().data) if raw.is_cpu else next(fetched) for raw in raws]
 
 
 class _Versions(NamedTuple):
@@ -71,122 +168,6 @@ class _Versions(NamedTuple):
 
     def differs_from(self, other: "_Versions") -> bool:
         return self[1:] != other[1:] or not all(map(is_, self.objects, other.objects))
-
-
-class ModelWatch:
-    """Its methods take the engine's `restart`, since holding that would make a reference cycle."""
-
-    def __init__(self, runner: ModelRunner, scheduler: Scheduler, share_prefixes: bool) -> None:
-        self._model, self._runner, self._scheduler = runner.model, runner, scheduler
-        self._share_prefixes = share_prefixes  # Without prefixes, no checksums are needed.
-        self._dropout_warning = DropoutWarning()
-        self._dropout_warning.check(self._model)
-        self._has_warned_of_blind_spot = False
-        self._inventory: Inventory | None = None
-        self._versions = _Versions([], [], [])
-        self._has_changed_itself = False
-        self._known: _Fingerprint | None = None
-        self._epoch = 0  # The prefixes of an earlier epoch are never found again.
-        self._has_run = False  # A step has run since the last read.
-        self._hooks_intervene = False  # A hook has changed what its module takes or gives.
-        self.must_read = True
-
-    def run_step(
-        self, step: Callable[[], list[Request]], restart: Callable[[], None]
-    ) -> list[Request]:
-        """Watches hooks as they run, so that one which only records costs no restart."""
-        compares_values = self.must_read
-        known = self.follow_model(restart)
-        hooks = [] if self._hooks_intervene else known.hooks
-        self._has_run = True
-        # The compiler would trace each step's wrappers around the hooks anew.
-        self._runner.skips_compiled_layers = bool(hooks and known.blind_spot)
-        try:
-            if hooks:
-                with lock_of(self._model.config):
-                    advanced = run_watching_hooks(hooks, step, compares_values)
-            else:
-                advanced = step()
-        except HookIntervened:
-            restart()
-            self._hooks_intervene = self.must_read = True
-            return self.run_step(step, restart)
-        self._excuse_own_changes()
-        if self._share_prefixes and not self._scheduler.requests:
-            self._invalidate(self._read(), restart, was_touched=False)
-        return advanced
-
-    def follow_model(self, restart: Callable[[], None]) -> "Inventory":
-        """Reads the model if there is a reason to, and refuses it as a new engine would."""
-        was_touched = self._was_touched()
-        if self._known and not (self.must_read or was_touched):
-            return self._known.inventory
-        self.must_read = True  # We may be interrupted, or refuse the model.
-        now = self._read()
-        new, old = now.inventory, self._known.inventory if self._known else None
-        is_rebuilt = not old or new.description != old.description
-        if is_rebuilt:
-            self._dropout_warning.check(self._model)
-        if old and new.hook_ids != old.hook_ids and self._hooks_intervene:
-            restart()
-            self._hooks_intervene = False
-        self._runner.inspect_again(self._hooks_intervene or (is_rebuilt and bool(new.opaque)))
-        if new.blind_spot and self._share_prefixes and not self._has_warned_of_blind_spot:
-            self._has_warned_of_blind_spot = True
-            warnings.warn(f"no prefix is kept between calls: {new.blind_spot}", stacklevel=2)
-        if new.hooks or new.opaque:  # A graph holds whatever their Python did at its capture.
-            self._runner.graphs.clear()
-        self._invalidate(now, restart, was_touched)
-        self.must_read = False
-        return new
-
-    def _invalidate(
-        self, now: _Fingerprint, restart: Callable[[], None], was_touched: bool
-    ) -> None:
-        known = self._known or now
-        new, old, has_changed = now.inventory, known.inventory, now.digest != known.digest
-        # What a model changes in itself as it runs must not restart its requests for ever.
-        is_own_doing = now.has_changed_itself and not was_touched and now.weights == known.weights
-        if new.blind_spot or old.blind_spot or (has_changed and (self._has_run or is_own_doing)):
-            self._epoch += 1
-        if has_changed and not is_own_doing:
-            restart()
-        if has_changed or (new.addresses, new.hook_ids) != (old.addresses, old.hook_ids):
-            self._runner.graphs.clear()
-        self._scheduler.model_id = self._epoch, now.digest
-        self._known, self._has_run = now, False
-
-    def _was_touched(self) -> bool:
-        return not self._inventory or self._inventory.versions().differs_from(self._versions)
-
-    def _excuse_own_changes(self) -> None:
-        """Some models change their own attributes as they run, which is no doing of the caller."""
-        if self._inventory:
-            versions = self._inventory.versions()
-            if versions.differs_from(self._versions) and versions.weights == self._versions.weights:
-                self._has_changed_itself, self._versions = True, versions
-
-    def _read(self) -> _Fingerprint:
-        with lock_of(self._model.config):
-            inventory, has_changed_itself = self._inventory, self._has_changed_itself
-            if not inventory or has_changed_itself or self._was_touched():
-                self._inventory, self._has_changed_itself = None, False  # We may be interrupted.
-                inventory = Inventory(self._model)
-                self._versions = inventory.versions()
-                self._inventory = inventory
-        tensors = inventory.tensors
-        values: list[Any] = self._checksums(tensors) if self._share_prefixes else _counters(tensors)
-        values = [(v, t.dtype, t.shape, t.stride()) for v, t in zip(values, tensors, strict=True)]
-        digest = _digest(inventory.description, _precision(self._model), values)
-        weights = _digest(*compress(values, map(_is_weight, tensors)))
-        return _Fingerprint(inventory, digest, weights, has_changed_itself)
-
-    def _checksums(self, tensors: list[torch.Tensor]) -> list[int]:
-        """The checksums that are made on a device come back in one copy."""
-        raws, launch = list(map(_raw_bytes, tensors)), checksum.using(self._runner.cache.kernels)
-        on_device = [launch(raw).to(self._model.device) for raw in raws if not raw.is_cpu]
-        fetched = iter(torch.cat(on_device).tolist() if on_device else ())
-        return [crc32(raw.numpy().data) if raw.is_cpu else next(fetched) for raw in raws]
 
 
 class Inventory:
@@ -231,8 +212,19 @@ class Inventory:
         self._weights = [each for each in self.tensors if _is_weight(each)]
         self._buffers = [each for each in self.tensors if not _is_weight(each)]
         self._adapted: list[Any] = [m for m in self._modules if hasattr(m, "adapter_layer_names")]
+        self._versions = self._current_versions()
+        self.has_own_changes = False
 
-    def versions(self) -> _Versions:
+    def was_touched(self) -> bool:
+        return self._current_versions().differs_from(self._versions)
+
+    def accept_own_changes(self) -> None:
+        """Some models change their own attributes in a step. That does not count as a touch."""
+        versions = self._current_versions()
+        if versions.differs_from(self._versions) and versions.weights == self._versions.weights:
+            self.has_own_changes, self._versions = True, versions
+
+    def _current_versions(self) -> _Versions:
         with lock_of(self._model.config):  # Another thread's pass changes the model while it runs.
             adapters = [(m.disable_adapters, *m.active_adapters) for m in self._adapted[:1]]
             sizes = list(map(len, self._views))

@@ -29,9 +29,9 @@ class Request:
     max_new_tokens: int
     temperature: float
     top_p: float
-    seed: int
-    stop_tokens: frozenset[int]
-    namespace: str | None
+    seed: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    namespace: str | None = None
     output: list[int] = field(default_factory=list, repr=False)
     finish_reason: FinishReason | None = None
     num_computed_tokens: int = 0  # These have keys and values in the cache.

@@ -161,7 +161,7 @@ class Scheduler:
 
     def reset_prefix_cache(self) -> None:
         if self._prefixes is not None:
-            self._release_finished()
+            self._publish_finished()
             self._prefixes.clear()
 
     def restart(self) -> None:
@@ -334,8 +334,5 @@ class Scheduler:
     def _publish_finished(self) -> None:
         for request in self._finished:
             self._publish(request)
-        self._release_finished()
-
-    def _release_finished(self) -> None:
         finished, self._finished = self._finished, {}
         self._release(list(reversed(finished)))
