@@ -18,12 +18,8 @@ from slotwise.serving.engine.request import (
     Request,
     RequestFailed,
     Stats,
-    checked_prompt,
-    checked_repetition_penalty,
-    checked_sampling,
-    checked_seed,
+    checked_request,
     checked_stop_tokens,
-    checked_top_k,
     prompt_length,
 )
 from slotwise.serving.engine.scheduler import Scheduler
@@ -139,29 +135,25 @@ class Engine:
         requests of one `namespace` share prefixes. With `logprobs`, the request gets that of each
         token, before the penalty, temperature and filters.
         """
-        temperature, top_p = checked_sampling(temperature, top_p)
-        if not isinstance(namespace, str | None):
-            raise TypeError(f"namespace must be a string, not {namespace!r}")
         max_new_tokens = whole_number("max_new_tokens", max_new_tokens, 1)
         self._scheduler.check_fits(prompt_length(prompt), max_new_tokens)
         self._runner.info.check_length(len(prompt) + max_new_tokens - 1)
         defaults = generation_defaults(self._model)
-        if stop_tokens is None:
-            stop_tokens = defaults.stop_tokens
         if repetition_penalty is None:
             repetition_penalty = defaults.repetition_penalty
-        request = Request(
+        request = checked_request(
+            self._runner.vocab_size,
             id=next(self._ids),
-            prompt=checked_prompt(prompt, self._runner.vocab_size),
+            prompt=prompt,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_p=top_p,
-            stop_tokens=checked_stop_tokens(stop_tokens),
+            seed=seed,
+            stop_tokens=defaults.stop_tokens if stop_tokens is None else stop_tokens,
             namespace=namespace,
-            top_k=checked_top_k(top_k, self._runner.vocab_size),
-            logprobs=[] if true_or_false("logprobs", logprobs) else None,
-            repetition_penalty=checked_repetition_penalty(repetition_penalty),
-            seed=checked_seed(seed, temperature),  # It comes last, so that a refusal draws nothing.
+            top_k=top_k,
+            logprobs=logprobs,
+            repetition_penalty=repetition_penalty,
         )
         with self._lock, inference():  # Queueing needs no recovery, so it is safe within a step.
             if not self.busy:

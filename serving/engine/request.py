@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from slotwise.kernels.paging.slot_table import MAX_STOP_TOKENS
-from slotwise.kvcache.checks import whole_number
+from slotwise.kvcache.checks import true_or_false, whole_number
 from slotwise.serving.engine.sampling import NOT_FINITE, SamplingMode
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -124,6 +124,24 @@ def counting_experts(model: torch.nn.Module, stats: Stats) -> Iterator[None]:
     stats.expert_uses += after.uses - before.uses
     stats.expert_reads += after.reads - before.reads
     stats.expert_demand_misses += after.demand_misses - before.demand_misses
+
+
+def checked_request(vocab_size: int, logprobs: bool, **fields: Any) -> Request:
+    """Makes a request from a caller's values. `top_k` and `seed` may be None."""
+    r = Request(**fields, logprobs=[] if true_or_false("logprobs", logprobs) else None)
+    r.prompt = checked_prompt(r.prompt, vocab_size)
+    r.temperature, r.top_p = checked_sampling(r.temperature, r.top_p)
+    r.repetition_penalty = checked_repetition_penalty(r.repetition_penalty)
+    r.stop_tokens = checked_stop_tokens(r.stop_tokens)
+    top_k = 0 if r.top_k is None else whole_number("top_k", r.top_k, 0)
+    r.top_k = top_k if top_k < vocab_size else 0
+    if not isinstance(r.namespace, str | None):
+        raise TypeError(f"namespace must be a string, not {r.namespace!r}")
+    # The default seed follows `torch.manual_seed`. It comes last, so that a refusal draws nothing.
+    if r.seed is None:
+        r.seed = int(torch.randint(_MAX_SEED, (), device="cpu")) if r.temperature else 0
+    r.seed = whole_number("seed", r.seed, 0, _MAX_SEED)
+    return r
 
 
 def checked_sampling(temperature: Any, top_p: Any) -> tuple[float, float]:
