@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from enum import Enum
 from functools import partial
 from itertools import chain, compress
@@ -24,10 +25,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from zlib_ng.zlib_ng import crc32
 
 from slotwise.kernels.checksum import checksum
+from slotwise.kvcache.transfer import capturing
 from slotwise.serving.engine.model_runner import ModelRunner
 from slotwise.serving.engine.request import Request
 from slotwise.serving.engine.scheduler import Scheduler
@@ -35,10 +38,9 @@ from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.hf.attention import lock_of
 from slotwise.serving.hf.modules import (
     DropoutWarning,
-    HookIntervened,
+    Result,
     is_from_a_library,
     is_from_transformers,
-    run_watching_hooks,
 )
 
 # Values of these types are compared by their repr.
@@ -53,6 +55,8 @@ _IGNORED = vars(Module()).keys() - {"training", "_parameters", "_buffers", "_mod
     "_weight_conversions", "hf_quantizer", "_require_grads_hook", "_require_grads_hooks",
     "streamed_experts", "_slotwise", "_slotwise_order", "_slotwise_files",
 }  # fmt: skip
+# It is None in other threads, whose forward passes call the same hooks.
+_compares_values: ContextVar[bool | None] = ContextVar("compares_values", default=None)
 
 
 class _Fingerprint(NamedTuple):
@@ -382,3 +386,59 @@ def _raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _digest(*parts: object) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()
+
+
+# Hooks
+
+
+class HookIntervened(Exception):
+    """A hook has changed its module's inputs or outputs."""
+
+
+def run_watching_hooks(
+    dictionaries: Iterable[dict], work: Callable[[], Result], compares_values: bool
+) -> Result:
+    """Calls `work`, and raises HookIntervened as soon as one of these hooks changes a tensor.
+
+    Comparing values waits for the device, but it also shows a write through `.data`.
+    """
+    watched = [
+        (each, key, _WatchedHook(hook.hook if isinstance(hook, _WatchedHook) else hook))
+        for each in dictionaries
+        for key, hook in each.items()
+    ]
+    context = copy_context()
+    context.run(_compares_values.set, compares_values)
+    try:
+        for dictionary, key, wrapper in watched:
+            dictionary[key] = wrapper
+        return context.run(work)
+    finally:
+        for dictionary, key, wrapper in watched:
+            if dictionary.get(key) is wrapper:  # A hook may remove itself.
+                dictionary[key] = wrapper.hook
+
+
+class _WatchedHook(NamedTuple):
+    hook: Callable
+
+    def __call__(self, module: Module, *arguments: Any) -> Any:
+        if (compares_values := _compares_values.get()) is None:
+            return self.hook(module, *arguments)
+        tensors = _tensors_in(arguments)
+        copies = [(t, t.clone()) for t in tensors if compares_values and not capturing(t.device)]
+        versions = _versions(tensors)
+        result = self.hook(module, *arguments)
+        is_replaced = result is not None and result is not arguments[-1]
+        is_written = _versions(_tensors_in(arguments)) != versions
+        if is_replaced or is_written or not all(torch.equal(*pair) for pair in copies):
+            raise HookIntervened
+        return result
+
+
+def _tensors_in(arguments: tuple) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
+    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]

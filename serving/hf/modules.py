@@ -4,18 +4,15 @@ import site
 import sys
 import sysconfig
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from itertools import chain, starmap
 from types import MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-from torch.utils._pytree import tree_leaves
-
-from slotwise.kvcache.transfer import capturing
 
 Result = TypeVar("Result")
 Patch = tuple[dict[str, Any], str, Any]  # an object's `vars`, an attribute's name and its value
@@ -26,9 +23,8 @@ _TRANSFORMERS = ("transformers", "transformers_modules")
 _LIBRARIES = (*_TRANSFORMERS, "torch", "peft", "accelerate", "slotwise", "builtins")
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
-# Other threads see the same patches and hooks, and must get the stock behaviour from them.
+# Other threads see the same patches, and must get the stock behaviour from them.
 is_patching: ContextVar[bool] = ContextVar("is_patching", default=False)
-_compares_values: ContextVar[bool | None] = ContextVar("compares_values", default=None)
 
 
 def run_patched(patches: Sequence[Patch], work: Callable[[], Result]) -> Result:
@@ -105,56 +101,3 @@ def hook_ids(module: Module) -> list[int]:
     """The ids of all the hooks that a call of this module runs."""
     own = *module._forward_pre_hooks, *module._forward_hooks
     return [*_global_forward_pre_hooks, *_global_forward_hooks, *own]
-
-
-class HookIntervened(Exception):
-    """A hook has changed its module's inputs or outputs."""
-
-
-def run_watching_hooks(
-    dictionaries: Iterable[dict], work: Callable[[], Result], compares_values: bool
-) -> Result:
-    """Calls `work`, and raises HookIntervened as soon as one of these hooks changes a tensor.
-
-    Comparing values waits for the device, but it also shows a write through `.data`.
-    """
-    watched = [
-        (each, key, _WatchedHook(hook.hook if isinstance(hook, _WatchedHook) else hook))
-        for each in dictionaries
-        for key, hook in each.items()
-    ]
-    context = copy_context()
-    context.run(_compares_values.set, compares_values)
-    try:
-        for dictionary, key, wrapper in watched:
-            dictionary[key] = wrapper
-        return context.run(work)
-    finally:
-        for dictionary, key, wrapper in watched:
-            if dictionary.get(key) is wrapper:  # A hook may remove itself.
-                dictionary[key] = wrapper.hook
-
-
-class _WatchedHook(NamedTuple):
-    hook: Callable
-
-    def __call__(self, module: Module, *arguments: Any) -> Any:
-        if (compares_values := _compares_values.get()) is None:
-            return self.hook(module, *arguments)
-        tensors = _tensors_in(arguments)
-        copies = [(t, t.clone()) for t in tensors if compares_values and not capturing(t.device)]
-        versions = _versions(tensors)
-        result = self.hook(module, *arguments)
-        is_replaced = result is not None and result is not arguments[-1]
-        is_written = _versions(_tensors_in(arguments)) != versions
-        if is_replaced or is_written or not all(torch.equal(*pair) for pair in copies):
-            raise HookIntervened
-        return result
-
-
-def _tensors_in(arguments: tuple) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
-
-
-def _versions(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
