@@ -3,9 +3,8 @@
 import os
 import sys
 import warnings
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -14,15 +13,9 @@ from slotwise.rdma.transport.tls import client_context
 from slotwise.serving.cli.prompts import encode, gather_prompts, gather_stops
 from slotwise.serving.cli.status import ClientCert, ClientKey, ServerCa
 
-if TYPE_CHECKING:
-    import torch
-    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAX_BATCH = 256
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
-_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def generate(
@@ -101,15 +94,15 @@ def generate(
     tls = client_context(tls_cert, tls_key, tls_ca)
     stops = gather_stops(stop or [])
     given = gather_prompts(prompts or [], prompt_file or [], lines)
-    import torch
-
-    place = _choose_device(device)
-    if kernels == "triton" and place.type == "cpu":
+    device = _choose_device(device)
+    if kernels == "triton" and device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # It must be set before Triton is imported.
 
+    import torch
     from safetensors import SafetensorError
     from transformers.utils.logging import disable_progress_bar
 
+    from slotwise.serving.cli import model_setup
     from slotwise.serving.cli.answer import Answer
     from slotwise.serving.cli.output import Job
     from slotwise.serving.cli.run import run_engine, run_transformers
@@ -130,8 +123,8 @@ def generate(
     if not sys.stderr.isatty():
         disable_progress_bar()
     model = os.path.expanduser(model)
-    config = _open_config(model)
-    tokenizer = _open_tokenizer(os.path.expanduser(tokenizer_name or model), config)
+    config = model_setup.open_config(model)
+    tokenizer = model_setup.open_tokenizer(os.path.expanduser(tokenizer_name or model), config)
     raw = raw or not tokenizer.chat_template
     jobs = []
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "logprobs": logprobs}
@@ -142,27 +135,28 @@ def generate(
         own = {"max_new_tokens": max_new_tokens, "seed": None if seed is None else seed + index}
         jobs.append(Job(prompt, token_ids, answer, sampling | own))
 
+    streamed = bool(experts or weights)
     try:
         loaded: Any = load_model(
             model,
             experts=",".join(experts) if experts else None,
             expert_cache=expert_cache,
             weights=weights,
-            dtype=_choose_dtype(dtype, place, config, streamed=bool(experts or weights)),
-            device=str(place),
+            dtype=model_setup.choose_dtype(dtype, device, config, streamed),
+            device=device,
             tls=tls,
         )
     except SafetensorError as error:
         raise ValueError(f"the weights of {model!r} are damaged: {error}") from error
     try:
-        if experts and place.type == "cpu":
-            _reserve_a_core_for_transfers()
-        _apply_generation_options(loaded, repetition_penalty, ignore_generation_config)
+        if experts and device == "cpu":
+            model_setup.reserve_a_core_for_transfers()
+        model_setup.apply_generation_options(loaded, repetition_penalty, ignore_generation_config)
         lengths = [len(job.token_ids) + max_new_tokens - 1 for job in jobs]
         try:
             engine = Engine(
                 loaded,
-                **_sizes(loaded, lengths, page_size, num_pages, memory),
+                **model_setup.engine_sizes(loaded, lengths, page_size, num_pages, memory),
                 draft_tokens=draft_tokens,
                 compile=compile,
                 kernels=kernels,
@@ -170,13 +164,12 @@ def generate(
                 kv_dtype=torch.float8_e4m3fn if fp8_kv else None,
             )
         except UnsupportedFeature as refusal:
-            if is_attached(loaded) and not (experts or weights):
+            if is_attached(loaded) and not streamed:
                 raise
             # `load_model` has already given the cause for a model that it could not attach.
             cause = f"{refusal}. " if is_attached(loaded) else ""
-            warnings.warn(
-                f"{cause}Prompts run one at a time, with no pages or drafts", stacklevel=1
-            )
+            notice = "Prompts run one at a time, with no pages or drafts"
+            warnings.warn(cause + notice, stacklevel=1)
             run_transformers(loaded, jobs, as_json)
         else:
             run_engine(engine, jobs, as_json)
@@ -187,131 +180,13 @@ def generate(
         raise typer.Exit(1)
 
 
-def _choose_device(name: str) -> "torch.device":
+def _choose_device(name: str) -> str:
     import torch
 
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     choices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
     if name == "auto":
-        return torch.device("cuda" if gpus else "cpu")
+        return "cuda" if gpus else "cpu"
     if name.lower() not in choices:
         raise ValueError(f"there is no device {name!r}: torch sees {', '.join(choices)}")
-    return torch.device(name.lower())
-
-
-def _apply_generation_options(model: Any, repetition_penalty: float | None, ignore: bool) -> None:
-    from transformers import GenerationConfig
-
-    from slotwise.serving.engine.config import refused_settings
-
-    if ignore:
-        model.generation_config = GenerationConfig(
-            eos_token_id=model.generation_config.eos_token_id
-        )
-    if names := refused_settings(model.generation_config):
-        raise ValueError(
-            f"the model's generation config sets {' and '.join(names)}, which this command cannot "
-            "apply: pass --ignore-generation-config"
-        )
-    if repetition_penalty is not None:
-        model.generation_config.repetition_penalty = repetition_penalty
-
-
-def _reserve_a_core_for_transfers() -> None:
-    """Otherwise torch's parallel operations wait for a thread that the transfers displaced."""
-    import torch
-
-    if not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
-        torch.set_num_threads(max(1, torch.get_num_threads() - 1))
-
-
-def _choose_dtype(
-    name: str, device: "torch.device", config: "PreTrainedConfig", streamed: bool
-) -> "torch.dtype | str":
-    import torch
-
-    if name != "auto":
-        return getattr(torch, _SHORT_DTYPES.get(name, name))
-    if streamed:
-        return "auto"  # The server's dtype is kept.
-    if device.type == "cpu":
-        return torch.float32
-    return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-
-
-def _open_config(name: str) -> "PreTrainedConfig":
-    from slotwise.serving.moe.meta_model import load_config
-
-    if Path(name).exists() and not Path(name, "config.json").exists():
-        raise ValueError(f"{name!r} is not a model folder: it has no config.json")
-    try:
-        return load_config(name)
-    except OSError as error:
-        if Path(name).exists():
-            raise
-        raise ValueError(
-            f"found no model {name!r}: it is not a folder, and the hub did not give it "
-            "(check the name, your login and the network)"
-        ) from error
-
-
-def _open_tokenizer(name: str, config: "PreTrainedConfig") -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
-
-    try:
-        if _needs_own_code(name):
-            raise ValueError(
-                "it needs the model's own code, which slotwise never runs. Pass --tokenizer with "
-                "a name or a folder that has it as tokenizer.json"
-            )
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, config=config, trust_remote_code=False, clean_up_tokenization_spaces=False
-        )
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{name!r} has no usable tokenizer: {error}") from error
-    # For some families transformers makes up an empty one when the files are missing.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{name!r} has no usable tokenizer: its files are missing")
-    return tokenizer
-
-
-def _needs_own_code(name: str) -> bool:
-    """transformers would guess how to split text for a bare vocabulary, and give wrong tokens."""
-    from transformers.models.auto import tokenization_auto
-    from transformers.utils import cached_file
-
-    stated = tokenization_auto.get_tokenizer_config(name)
-    is_known = tokenization_auto.tokenizer_class_from_name(stated.get("tokenizer_class") or "")
-    if is_known or "auto_map" not in stated:
-        return False
-    for file in ("tokenizer.json", "tokenizer.model"):
-        with suppress(OSError):
-            if cached_file(name, file):
-                return False
-    return True
-
-
-def _sizes(
-    model: "PreTrainedModel",
-    lengths: list[int],
-    page_size: int,
-    num_pages: int | None,
-    memory: str | None,
-) -> dict[str, Any]:
-    """Returns the sizes of an engine that is no larger than these requests need."""
-    from slotwise.serving.hf.pool import affordable_pages
-    from slotwise.serving.hf.rope import longest_context
-
-    longest = max(1, min(max(lengths), longest_context(model)))
-    if num_pages is None and memory is None:
-        needed = sum(min(length, longest) // page_size + 2 for length in lengths)
-        # Measuring costs a full step, which a job that plainly fits need not wait for.
-        fits = needed <= affordable_pages(model, page_size)
-        num_pages, memory = (needed, None) if fits else (None, "auto")
-    return {
-        "max_batch": min(len(lengths), MAX_BATCH),
-        "max_seq_len": longest,
-        "page_size": page_size,
-        "num_pages": num_pages,
-        "memory": memory,
-    }
+    return name.lower()
