@@ -13,7 +13,13 @@ from slotwise.kernels.paging.append import FP8, as_bytes, gather
 from slotwise.kernels.paging.fork import copy_if_shared
 from slotwise.kernels.paging.slot_table import SlotTable
 from slotwise.kvcache.attention.selector import BackendSelector
-from slotwise.kvcache.attention.spec import Layer, Pools, check_new_values, page_shapes, token_major
+from slotwise.kvcache.attention.spec import (
+    PlanParams,
+    Pools,
+    check_new_values,
+    page_shapes,
+    token_major,
+)
 from slotwise.kvcache.checks import check_queries, check_tensor, whole_number
 from slotwise.kvcache.config import CacheConfig
 
@@ -58,14 +64,14 @@ class Pool:
         elif k is not None or v is not None:
             raise ValueError(f"layer {layer} shares K and V, so k and v must be None")
 
-    def layer_kind(
+    def plan_params(
         self,
         layer: int,
         num_qo_heads: int,
         window: int | None = None,
         soft_cap: float | None = None,
         has_sinks: bool = False,
-    ) -> Layer:
+    ) -> PlanParams:
         """What attention is told about a layer: its spec, with what one call adds to it."""
         spec, config, groups = self._attention_specs[layer], self.config, self.groups
         if soft_cap is not None:
@@ -77,7 +83,7 @@ class Pool:
             if not groups.keeps_pages_for(layer, spec):
                 raise ValueError(f"layer {layer} keeps too few pages for a window of {window:,}")
         storage = groups.page_size, config.dtype, config.kv_dtype, config.layout
-        return Layer(spec, num_qo_heads, *storage)
+        return PlanParams(spec, num_qo_heads, *storage)
 
     def read(self, layer: int, pages: torch.Tensor, length: int) -> Pools:
         k, v = (gather(pool, pages, length) for pool in self.token_major_pages[layer])

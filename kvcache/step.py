@@ -13,7 +13,7 @@ from slotwise.kernels.paging.step import StepArrays
 from slotwise.kvcache import transfer
 from slotwise.kvcache.allocator import PageAllocator
 from slotwise.kvcache.attention.batch import AttentionMetadata
-from slotwise.kvcache.attention.spec import Scales, checked_qo_heads
+from slotwise.kvcache.attention.spec import RunParams, checked_qo_heads
 from slotwise.kvcache.checks import INDEX_DTYPES, check_tensor
 from slotwise.kvcache.errors import KvCacheError, StaleStep
 from slotwise.kvcache.metadata import DraftMetadata, FlashInferKvMetadata, check_open
@@ -37,7 +37,7 @@ class Step:
         self.slots = arrays[0].slots  # [rows] -1 for padding
         self.active = arrays[0].active  # [rows] False if idle
         self.positions = arrays[0].positions  # [tokens] 0 if idle
-        self.places = arrays[0].slot_mapping  # [tokens] page * page_size + offset; -1 if idle
+        self.places = arrays[0].slot_mapping  # [tokens] vLLM's slot mapping; -1 if idle
         self.num_rows: int = self.slots.shape[0]
         self.num_tokens: int = self.positions.shape[0]
         self._allocator, self._pool = allocator, allocator.pool
@@ -65,21 +65,21 @@ class Step:
         """
         pool, batch = self._pool, self._batch_for_attention(layer)
         pool.check_inputs(layer, self.num_tokens, q, k, v)
-        kind = pool.layer_kind(layer, q.shape[1], window, soft_cap, sinks is not None)
-        scales = Scales.checked(kind, scale, *pool.config.scales[layer], sinks, pool.config.device)
+        kind = pool.plan_params(layer, q.shape[1], window, soft_cap, sinks is not None)
+        scales = pool.config.scales[layer]  # for an FP8 pool's K and V
+        params = RunParams.checked(kind, q, pool.pages[layer], scale, *scales, sinks)
 
-        if k is not None:
-            (k_pages, v_pages), saturated = pool.token_major_pages[layer], pool.fp8_flags[layer]
+        if k is not None:  # This is vLLM's `reshape_and_cache`.
+            k_pages, v_pages = pool.token_major_pages[layer]
             targets = batch.slot_mapping, k_pages, None if v is None else v_pages
-            append.using(pool.config.kernels)(k, v, *targets, scales.k, scales.v, saturated)
-        pages = pool.pages[layer]
-        return pool.selector.select_for_run(batch, kind, pages).run(batch, q, pages, scales)
+            append.using(pool.config.kernels)(k, v, *targets, *scales, pool.fp8_flags[layer])
+        return pool.selector.run(batch, kind, params)
 
     def plan(self, layer: int, num_qo_heads: int) -> None:
         """Plan attention for layers like this one now. Otherwise their first `attend` does."""
         pool, batch = self._pool, self._batch_for_attention(layer)
         heads = checked_qo_heads(num_qo_heads, pool.groups.specs[layer])
-        pool.selector.select(batch, pool.layer_kind(layer, heads)).prepare(batch)
+        pool.selector.plan(batch, pool.plan_params(layer, heads))
 
     def for_layer(self, layer: int) -> tuple[FlashInferKvMetadata, torch.Tensor]:
         """`metadata` and `places` in that layer's pool. A row lists only the pages in its reach."""
@@ -126,7 +126,7 @@ def _public_metadata(
 ) -> FlashInferKvMetadata:
     """Attention takes a request's draft tokens as one row, but callers see a row for each."""
     if batch.is_prefill or batch.max_query_len == 1:
-        return batch.metadata
+        return batch.csr
     # Later steps overwrite the arrays, so this step's lengths are no bound.
     longest = min(table.longest, table.most_listed(batch.max_query_len))
-    return DraftMetadata(batch.metadata, batch.max_query_len, longest, kernels)
+    return DraftMetadata(batch.csr, batch.max_query_len, longest, kernels)

@@ -70,6 +70,7 @@ class Schedule(NamedTuple):
     # The merge writes zeros for tokens without work. It stops after the last token that has work,
     # unless this makes it cover all `num_tokens`.
     merges_padding: bool = False
+    is_prewritten: bool = False  # It suits any KV lengths, so no step writes it again.
 
     @property
     def max_work_items(self) -> int:

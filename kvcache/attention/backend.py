@@ -18,7 +18,7 @@ import torch
 from slotwise.kernels.attention.sinks import apply_sinks
 from slotwise.kernels.launch import ceil_div, power_of_two
 from slotwise.kvcache.attention.batch import AttentionMetadata, refuse_setup_in_capture
-from slotwise.kvcache.attention.spec import Layer, Pools, Scales
+from slotwise.kvcache.attention.spec import PlanParams, RunParams
 
 OFFSET_LIMIT = 1 << 32  # FlashInfer counts a batch's keys, and offsets into Q, in uint32.
 _LONGEST_WINDOW = 1 << 30  # FA2 adds lengths to the window in 32 bits.
@@ -36,7 +36,7 @@ def load_flashinfer() -> ModuleType:
     return flashinfer
 
 
-def window_left(layer: Layer) -> int:
+def window_left(layer: PlanParams) -> int:
     """FlashInfer's `window_left`: how many keys a query sees before its own, or -1 for all."""
     return -1 if layer.spec.window is None else min(layer.spec.window, _LONGEST_WINDOW) - 1
 
@@ -84,13 +84,8 @@ class Resources:
         self.device, self.kernels = device, kernels
         self.num_sms = count_multiprocessors(device) if num_sms is None else num_sms
         self.workspaces: dict[Any, Workspace] = defaultdict(lambda: Workspace(device))
-        self._float_workspaces: dict[int, torch.Tensor] = {}
-
-    def float_workspace(self, size: int) -> torch.Tensor:
-        """For FlashInfer's own wrappers, which keep the buffer that they are built with."""
-        if size not in self._float_workspaces:
-            self._float_workspaces[size] = _zeros(size, self.device)
-        return self._float_workspaces[size]
+        # FlashInfer's own wrappers keep the float workspace that they are built with.
+        self.wrapper_workspace = cache(lambda size: _zeros(size, device))
 
 
 @torch.inference_mode(False)  # Otherwise it could be written only in inference mode.
@@ -100,25 +95,16 @@ def _zeros(size: int, device: torch.device) -> torch.Tensor:
 
 
 class Backend(ABC):
-    """Attention for one kind of layer. It is prepared once a step, and runs once a layer."""
+    """Attention for one kind of layer. It plans once a step, and runs once a layer."""
 
-    def prepare(self, batch: AttentionMetadata) -> None:  # noqa: B027
+    def plan(self, batch: AttentionMetadata) -> None:  # noqa: B027
         """Plan the step now. Otherwise the step's first `run` does."""
 
     @abstractmethod
     def run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor | None = None,
-        lse: torch.Tensor | None = None,
+        self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """`q` and `out` are `[tokens, heads, dim]`, with any strides. An empty row gets zeros.
-
-        `lse` is fp32 and contiguous. It gets the log-sum-exp in base 2, or -inf for an empty row.
-        """
+        """`out` is `[tokens, heads, dim]`, with any strides. An empty row gets zeros."""
 
 
 def add_sinks_to_lse(lse: torch.Tensor | None, sinks: torch.Tensor | None) -> None:
@@ -128,14 +114,14 @@ def add_sinks_to_lse(lse: torch.Tensor | None, sinks: torch.Tensor | None) -> No
 
 
 class FlashInferBackend(Backend):
-    """Subclasses write `_prepare` and `_run`. This adds aligned tensors, sinks and lazy plans."""
+    """Subclasses write `_plan` and `_forward`. This adds aligned tensors, sinks and lazy plans."""
 
     plans_on_host = False  # A CUDA graph cannot hold a backend that does.
 
-    def __init__(self, layer: Layer, resources: Resources) -> None:
+    def __init__(self, layer: PlanParams, resources: Resources) -> None:
         self._layer = layer
         self._resources = resources
-        self._prepared_for: weakref.ref[AttentionMetadata] | None = None
+        self._planned_for: weakref.ref[AttentionMetadata] | None = None
         # With programmatic dependent launch, a kernel reads its schedule before the previous kernel
         # has ended. In a step's first layer, that may be the kernel that writes the schedule.
         self._allows_pdl = True
@@ -143,55 +129,40 @@ class FlashInferBackend(Backend):
     def reserve(self, batch: AttentionMetadata) -> None:
         """Allocate what this batch needs, which a capture cannot do."""
 
-    def prepare(self, batch: AttentionMetadata) -> None:
-        self._prepared_for = None  # After a failure, no batch may count as planned.
+    def plan(self, batch: AttentionMetadata) -> None:
+        self._planned_for = None  # After a failure, no batch may count as planned.
         with torch.cuda.device_of(batch.qo_indptr):
-            self._prepare(batch)
+            self._plan(batch)
         self._allows_pdl = False
-        self._prepared_for = weakref.ref(batch)
+        self._planned_for = weakref.ref(batch)
 
     def run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor | None = None,
-        lse: torch.Tensor | None = None,
+        self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor | None = None
     ) -> torch.Tensor:
+        q, sinks, lse = params.q, params.sinks, params.lse
         shape = *q.shape[:2], self._layer.spec.v_dim
         if not q.shape[0]:
             return q.new_empty(shape) if out is None else out
-        if self._prepared_for is None or self._prepared_for() is not batch:
-            self.prepare(batch)
-        q = q.detach()
+        if self._planned_for is None or self._planned_for() is not batch:
+            self.plan(batch)
         if not is_aligned(q) or q.shape[0] * q.stride(0) >= OFFSET_LIMIT:
-            q = q.clone(memory_format=torch.contiguous_format)
+            params = params._replace(q=q.clone(memory_format=torch.contiguous_format))
         is_usable = out is not None and out.is_contiguous() and is_aligned(out)
         result = out if out is not None and is_usable else q.new_empty(shape)
-        sums = lse
-        if scales.sinks is not None and lse is None:
-            sums = q.new_empty(shape[:2], dtype=torch.float32)
+        if sinks is not None and lse is None:
+            params = params._replace(lse=q.new_empty(shape[:2], dtype=torch.float32))
         with torch.cuda.device_of(q):
-            self._run(batch, q, pools, scales, result, sums)
-        if scales.sinks is not None and sums is not None:
-            apply_sinks.using(self._resources.kernels)(result, sums, scales.sinks)
-            add_sinks_to_lse(lse, scales.sinks)
+            self._forward(batch, params, result)
+        if sinks is not None and params.lse is not None:
+            apply_sinks.using(self._resources.kernels)(result, params.lse, sinks)
+            add_sinks_to_lse(lse, sinks)
         self._allows_pdl = True
         return result if out is None or is_usable else out.copy_(result)
 
     @abstractmethod
-    def _prepare(self, batch: AttentionMetadata) -> None:
+    def _plan(self, batch: AttentionMetadata) -> None:
         """Do the work that all layers of the step share."""
 
     @abstractmethod
-    def _run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor,
-        lse: torch.Tensor | None,
-    ) -> None:
+    def _forward(self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor) -> None:
         """Attend as if the layer had no sinks."""

@@ -19,7 +19,7 @@ _NO_TOKENS = torch.empty(0, dtype=torch.int64, device="cpu")
 class AttentionMetadata:
     """One step, shared by all its layers. A row is one request's CSR row, and may be empty."""
 
-    metadata: FlashInferKvMetadata
+    csr: FlashInferKvMetadata  # each row's pages
     qo_indptr: torch.Tensor  # int32 [rows + 1] where each row's queries start
     qo_indptr_cpu: np.ndarray | None  # None if only the device knows
     lengths_cpu: np.ndarray  # [rows] keys in each row, this step's included
@@ -35,7 +35,9 @@ class AttentionMetadata:
     max_query_len: int = 0  # It sizes tiles. A row with more queries is still right.
     # [tokens] where the new K and V go. It is empty if the caller has stored them already.
     slot_mapping: torch.Tensor = _NO_TOKENS
-    # What has been chosen or prepared for each kind of layer. A graph keeps its batch alive.
+    # The selector's choice for each kind of layer, and each backend's plan. A graph keeps its batch
+    # alive, and so these too.
+    backends: dict[Any, Any] = field(default_factory=dict)
     plans: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -56,14 +58,14 @@ class AttentionMetadata:
         """`qo_indptr` and the exact lengths. It waits for the device if the host lacks either."""
         if self.qo_indptr_cpu is None:
             _, live = live_requests_torch(self.qo_indptr, self.num_tokens)
-            starts, lengths = transfer.read_back(live, self.metadata.lengths())
+            starts, lengths = transfer.read_back(live, self.csr.lengths())
             return starts, lengths
         if self.exact:
             return self.qo_indptr_cpu, self.lengths_cpu
-        return self.qo_indptr_cpu, transfer.read_back(self.metadata.lengths())[0]
+        return self.qo_indptr_cpu, transfer.read_back(self.csr.lengths())[0]
 
     def unplanned(self, **changes: Any) -> Self:
-        return replace(self, plans={}, **changes)
+        return replace(self, backends={}, plans={}, **changes)
 
 
 class FirstLayer:

@@ -11,7 +11,7 @@ from slotwise.kvcache.attention.backend import Resources, Workspace
 from slotwise.kvcache.attention.batch import AttentionMetadata
 from slotwise.kvcache.attention.fa2 import Fa2Backend
 from slotwise.kvcache.attention.plan_layout import work_item_budget
-from slotwise.kvcache.attention.spec import Layer, Pools, Scales, token_major
+from slotwise.kvcache.attention.spec import PlanParams, RunParams, token_major
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 
 
@@ -20,7 +20,7 @@ class _CascadeStep(NamedTuple):
     suffixes: AttentionMetadata
 
 
-def can_cascade(layer: Layer, batch: AttentionMetadata, resources: Resources) -> bool:
+def can_cascade(layer: PlanParams, batch: AttentionMetadata, resources: Resources) -> bool:
     """Whether every query sees the whole prefix, and a query tile can hold two requests.
 
     It accepts all steps that a graph may hold, so that one warm-up sets it up for all of them.
@@ -35,41 +35,34 @@ def can_cascade(layer: Layer, batch: AttentionMetadata, resources: Resources) ->
 class CascadeBackend(Fa2Backend):
     """It adds two launches a step to find the shared prefixes, and two a layer to use them."""
 
-    def __init__(self, layer: Layer, resources: Resources) -> None:
+    def __init__(self, layer: PlanParams, resources: Resources) -> None:
         super().__init__(layer, resources)
         self._plans = Workspace(resources.device)
 
     def reserve(self, batch: AttentionMetadata) -> None:
         super().reserve(self._cascade_step(batch).suffixes)
 
-    def _prepare(self, batch: AttentionMetadata) -> None:
+    def _plan(self, batch: AttentionMetadata) -> None:
         prefixes, suffixes = self._cascade_step(batch)
         if prefixes:
             sizes = batch.num_tokens, self._layer.page_size
-            write_cascade_plan(batch.qo_indptr, batch.metadata.arrays, *sizes, prefixes)
-        super()._prepare(suffixes)
+            write_cascade_plan(batch.qo_indptr, batch.csr.arrays, *sizes, prefixes)
+        super()._plan(suffixes)
 
-    def _run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor,
-        lse: torch.Tensor | None,
-    ) -> None:
+    def _forward(self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor) -> None:
         layer, (prefixes, suffixes) = self._layer, self._cascade_step(batch)
         if not prefixes:
-            super()._run(suffixes, q, pools, scales, out, lse)
+            super()._forward(suffixes, params, out)
             return
-        indptr, indices, _ = batch.metadata.arrays
+        q, pools, sm_scale, k_scale, v_scale, _, lse = params
+        indptr, indices, _ = batch.csr.arrays
         partials = attend_to_prefixes(
             q, *token_major(pools, layer.layout), batch.qo_indptr, indptr, indices, prefixes,
-            scales.softmax * scales.k, layer.spec.soft_cap,
+            sm_scale * k_scale, layer.spec.soft_cap,
         )  # fmt: skip
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if lse is None else lse
-        super()._run(suffixes, q, pools, scales, out, lse)
-        merge_prefixes(out, lse, partials, batch.qo_indptr, prefixes, scales.v)
+        super()._forward(suffixes, params._replace(lse=lse), out)
+        merge_prefixes(out, lse, partials, batch.qo_indptr, prefixes, v_scale)
 
     def _cascade_step(self, batch: AttentionMetadata) -> _CascadeStep:
         if self not in batch.plans:
@@ -88,9 +81,9 @@ class CascadeBackend(Fa2Backend):
 
         arrays = memory.view(torch.int32)[: sum(sizes)].split(sizes)
         plan = CascadePlan._make([*arrays, queries, fitting, self._budget])
-        csr = plan.suffix_indptr, batch.metadata.paged_kv_indices, plan.suffix_last_page_len
-        metadata = FlashInferKvMetadata(*csr, self._layer.page_size)
-        return _CascadeStep(plan, batch.unplanned(metadata=metadata))
+        csr = plan.suffix_indptr, batch.csr.paged_kv_indices, plan.suffix_last_page_len
+        suffixes = batch.unplanned(csr=FlashInferKvMetadata(*csr, self._layer.page_size))
+        return _CascadeStep(plan, suffixes)
 
     def _max_group(self, queries: int) -> int:
         return max_group(self._layer.spec.head_dim, queries * self._layer.group_size)

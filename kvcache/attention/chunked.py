@@ -13,12 +13,12 @@ from slotwise.kernels.paging.padding import live_requests_torch
 from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.backend import Backend, FlashInferBackend, Resources
 from slotwise.kvcache.attention.batch import AttentionMetadata
-from slotwise.kvcache.attention.spec import Layer, Pools, Scales
+from slotwise.kvcache.attention.spec import PlanParams, RunParams
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 
 
 def cut_at_chunks(
-    batch: AttentionMetadata, layer: Layer, resources: Resources
+    batch: AttentionMetadata, layer: PlanParams, resources: Resources
 ) -> AttentionMetadata:
     """The same queries, in rows that each lie within one chunk."""
     chunk = cast(int, layer.spec.chunk)
@@ -31,12 +31,12 @@ def _cut_ragged(batch: AttentionMetadata, chunk: int) -> AttentionMetadata:
     So `paged_kv_indices` is unchanged. The other arrays are computed on the host if it knows the
     lengths, because FlashInfer's `plan()` may need them there.
     """
-    page_size, is_known = batch.metadata.page_size, batch.is_prefill and batch.exact
+    page_size, is_known = batch.csr.page_size, batch.is_prefill and batch.exact
     if is_known:
         starts, lengths = map(torch.from_numpy, batch.on_host())
     else:
         _, starts = live_requests_torch(batch.qo_indptr, batch.num_tokens)
-        lengths = batch.metadata.lengths().long()
+        lengths = batch.csr.lengths().long()
     most_queries = batch.max_query_len if batch.is_prefill else batch.num_tokens
     nth = torch.arange(2 + ceil_div(max(most_queries, 1) - 1, chunk), device=starts.device)
     past = (lengths - starts.diff()).clamp(min=0)[:, None] // chunk * chunk
@@ -55,23 +55,21 @@ def _cut_ragged(batch: AttentionMetadata, chunk: int) -> AttentionMetadata:
         bounds = np.pad(batch.lengths_cpu, (0, len(keys) - batch.num_rows))
         known = {"qo_indptr_cpu": None, "lengths_cpu": bounds}
     qo_indptr, indptr, last_page_len = arrays.split(len(qo_indptr))
-    metadata = FlashInferKvMetadata(
-        indptr, batch.metadata.paged_kv_indices, last_page_len, page_size
-    )
-    return batch.unplanned(metadata=metadata, qo_indptr=qo_indptr, **known)
+    csr = FlashInferKvMetadata(indptr, batch.csr.paged_kv_indices, last_page_len, page_size)
+    return batch.unplanned(csr=csr, qo_indptr=qo_indptr, **known)
 
 
 def _cut_decode(batch: AttentionMetadata, chunk: int, resources: Resources) -> AttentionMetadata:
-    """Each query gets a row, since a request's drafts may span two chunks. `_prepare` fills it."""
-    page_size, queries = batch.metadata.page_size, batch.num_tokens
-    indices = batch.metadata.paged_kv_indices
+    """Each query gets a row, since a request's drafts may span two chunks. `_plan` fills it."""
+    page_size, queries = batch.csr.page_size, batch.num_tokens
+    indices = batch.csr.paged_kv_indices
     pages = min(queries * (chunk // page_size), batch.max_query_len * len(indices))
     sizes = [queries + 1, queries + 1, queries, pages]
     # Batches that share their CSR buffers never overlap in time, so they share these too.
     memory = resources.workspaces[chunk, indices.data_ptr()].at_least(4 * sum(sizes))
     qo_indptr, indptr, last_page_len, indices = memory.view(torch.int32)[: sum(sizes)].split(sizes)
     return batch.unplanned(
-        metadata=FlashInferKvMetadata(indptr, indices, last_page_len, page_size),
+        csr=FlashInferKvMetadata(indptr, indices, last_page_len, page_size),
         qo_indptr=qo_indptr,
         qo_indptr_cpu=np.arange(queries + 1),
         lengths_cpu=np.minimum(batch.lengths_cpu, chunk).repeat(batch.max_query_len),
@@ -84,27 +82,19 @@ class ChunkedBackend(FlashInferBackend):
     """It serves one batch, through the backend that was selected for the cut rows."""
 
     def __init__(
-        self, layer: Layer, resources: Resources, cut: AttentionMetadata, inner: Backend
+        self, layer: PlanParams, resources: Resources, cut: AttentionMetadata, inner: Backend
     ) -> None:
         super().__init__(layer, resources)
         self._cut, self._inner = cut, inner
 
-    def _prepare(self, batch: AttentionMetadata) -> None:
+    def _plan(self, batch: AttentionMetadata) -> None:
         if batch.is_decode:
             layer, cut = self._layer, self._cut
             assert layer.spec.chunk is not None
             write = write_chunk_csr.using(self._resources.kernels)
-            arguments = layer.page_size, layer.spec.chunk, cut.metadata.arrays, cut.qo_indptr
-            write(batch.metadata.arrays, *arguments)
-        self._inner.prepare(self._cut)
+            arguments = layer.page_size, layer.spec.chunk, cut.csr.arrays, cut.qo_indptr
+            write(batch.csr.arrays, *arguments)
+        self._inner.plan(self._cut)
 
-    def _run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor,
-        lse: torch.Tensor | None,
-    ) -> None:
-        self._inner.run(self._cut, q, pools, scales._replace(sinks=None), out, lse)
+    def _forward(self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor) -> None:
+        self._inner.run(self._cut, params._replace(sinks=None), out)

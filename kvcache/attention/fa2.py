@@ -4,9 +4,9 @@ FA2 reads a schedule: a list of work items, each of which is one tile of a reque
 chunk of its keys. FlashInfer's `plan()` computes that on the host, from lengths that it must wait
 for. `Fa2Backend` has one Triton kernel write it on the device instead.
 
-`Step.attend` and `PagedAttention.run` get a backend from selector.py and call its `run`, which is
-in backend.py. That calls `_prepare` once a step to write the schedule, and `_run` once a layer to
-launch FlashInfer's kernel, `paged_run`, on the step's CSR arrays.
+The selector calls a backend's `run`, which aligns the tensors and calls two methods here. In a
+step's first layer, `_plan` writes the schedule. In every layer, `_forward` launches FlashInfer's
+kernel, `paged_run`, on the step's CSR arrays.
 """
 
 import weakref
@@ -33,7 +33,7 @@ from slotwise.kvcache.attention.backend import (
     window_left,
 )
 from slotwise.kvcache.attention.batch import AttentionMetadata, refuse_setup_in_capture
-from slotwise.kvcache.attention.spec import LAYOUTS, Layer, LayerSpec, Pools, Scales
+from slotwise.kvcache.attention.spec import LAYOUTS, LayerSpec, PlanParams, RunParams
 from slotwise.kvcache.checks import INT32_MAX
 
 _HEAD_DIMS = (64, 128, 256, 512)
@@ -54,14 +54,14 @@ def refusal(spec: LayerSpec) -> str | None:
     return None
 
 
-def fills_gpu(batch: AttentionMetadata, layer: Layer, num_sms: int) -> bool:
+def fills_gpu(batch: AttentionMetadata, layer: PlanParams, num_sms: int) -> bool:
     """Whether a decode batch has so many query tiles that split-KV would gain nothing."""
     _, tiles = plan_layout.decode_tiles(layer, batch.num_rows, batch.max_query_len)
     return tiles > plan_layout.work_item_budget(layer, num_sms)
 
 
 def schedule_in(
-    workspace: torch.Tensor, info: PlanInfo, layer: Layer, budget: int, num_tokens: int
+    workspace: torch.Tensor, info: PlanInfo, layer: PlanParams, budget: int, num_tokens: int
 ) -> Schedule:
     """Describe a schedule that `write_schedule` will write into `workspace`."""
     sizes = layer.group_size, layer.page_size, budget
@@ -73,14 +73,15 @@ class Fa2Backend(FlashInferBackend):
 
     split_kv = True
 
-    def __init__(self, layer: Layer, resources: Resources) -> None:
+    def __init__(self, layer: PlanParams, resources: Resources) -> None:
         super().__init__(layer, resources)
         plan_layout.check_version()
         flashinfer, spec, device = load_flashinfer(), layer.spec, resources.device
         dtypes = layer.dtype, layer.kv_dtype, layer.dtype, torch.int32
         no_rope, in_fp16 = 0, False
         variant = no_rope, spec.window is not None, spec.soft_cap is not None, in_fp16
-        # This is the compiled kernel alone, without the wrapper that would plan for it.
+        # This is the compiled kernel alone, without the wrapper that would plan for it. Decode runs
+        # on the prefill kernel too, as with FlashInfer's `use_tensor_cores=True`.
         self._module = flashinfer.prefill.get_batch_prefill_module(
             "fa2", *dtypes, spec.head_dim, spec.v_dim, *variant
         )
@@ -94,42 +95,35 @@ class Fa2Backend(FlashInferBackend):
     def reserve(self, batch: AttentionMetadata) -> None:
         self._schedules(batch)
 
-    def _prepare(self, batch: AttentionMetadata) -> None:
+    def _plan(self, batch: AttentionMetadata) -> None:
         for schedule in self._schedules(batch):
-            if schedule.info.enable_cuda_graph:  # An unsplit decode schedule is already written.
+            if not schedule.is_prewritten:
                 write = write_schedule.using(self._resources.kernels)
-                write(batch.qo_indptr, batch.metadata.arrays, schedule)
+                write(batch.qo_indptr, batch.csr.arrays, schedule)
 
-    def _run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor,
-        lse: torch.Tensor | None,
-    ) -> None:
-        layer = self._layer
+    def _forward(self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor) -> None:
+        layer, (q, pools, sm_scale, k_scale, v_scale, _, lse) = self._layer, params
         # A lone query sees every key, so it needs no mask, as in FlashInfer's decode wrapper.
         is_masked = layer.causal and not (batch.is_decode and batch.max_query_len == 1)
-        no_masks_or_alibi, no_fp8_queries, no_rope = [None] * 6, [None] * 3, [1.0, 1e4]
+        no_masks_or_alibi, no_fp8_queries = [None] * 6, [None] * 3
+        no_rope, no_multi_item_scoring = [1.0, 1e4], 0
         for schedule in self._schedules(batch):
             info = schedule.info
             scratch = plan_layout.float_workspace(layer, info.s_offset, self._resources.device)
             self._module.paged_run(
                 scratch, schedule.workspace, plan_layout.for_launch(info, scratch),
-                q, *pools, batch.qo_indptr, *batch.metadata.arrays, out, lse,
+                q, *pools, batch.qo_indptr, *batch.csr.arrays, out, lse,
                 int(is_masked), LAYOUTS.index(layer.layout), window_left(layer),
                 self._has_pdl and self._allows_pdl,
-                *no_masks_or_alibi, layer.spec.soft_cap or 0.0, scales.softmax * scales.k,
-                *no_fp8_queries, *no_rope, 0, scratch.nbytes,
+                *no_masks_or_alibi, layer.spec.soft_cap or 0.0, sm_scale * k_scale,
+                *no_fp8_queries, *no_rope, no_multi_item_scoring, scratch.nbytes,
             )  # fmt: skip
             del scratch  # The next launch can reuse its memory.
         if batch.qo_indptr_cpu is None and not info.split_kv:  # No merge has zeroed the padding.
             live_tokens = schedule.ints(info.total_num_rows_offset, 1)
             zero_padding.using(self._resources.kernels)(out, lse, live_tokens)
-        if scales.v != 1:
-            out *= scales.v
+        if v_scale != 1:
+            out *= v_scale
 
     def _schedules(self, batch: AttentionMetadata) -> list[Schedule]:
         """Where the batch's schedules lie. That depends only on sizes that the host knows."""
@@ -201,7 +195,7 @@ class Fa2Backend(FlashInferBackend):
             self._unsplit_decodes.append((queries, most, schedule))
         _, tiles = plan_layout.decode_tiles(self._layer, rows, queries)
         info = schedule.info._replace(padded_batch_size=tiles, enable_cuda_graph=0)
-        return schedule._replace(info=info)
+        return schedule._replace(info=info, is_prewritten=True)
 
     def _write_unsplit_decode(self, queries: int, rows: int) -> Schedule:
         layer, device, tokens = self._layer, self._resources.device, rows * queries
@@ -228,19 +222,19 @@ class HostFa2Backend(FlashInferBackend):
     plans_on_host = True
     kernel, split_kv = "fa2", True
 
-    def __init__(self, layer: Layer, resources: Resources) -> None:
+    def __init__(self, layer: PlanParams, resources: Resources) -> None:
         super().__init__(layer, resources)
         # FlashInfer asks for fp32 outputs, and in 0.7.0 for as many tokens as a tile has heads.
         budget = plan_layout.work_item_budget(layer, resources.num_sms) * self.split_kv
         size = 2 * plan_layout.partial_bytes(layer, _LARGEST_TILE * budget) + 256
         self._wrapper = load_flashinfer().BatchPrefillWithPagedKVCacheWrapper(
-            resources.float_workspace(size), layer.layout, backend=self.kernel
+            resources.wrapper_workspace(size), layer.layout, backend=self.kernel
         )
         self._uploaded = torch.cuda.Event()
         # torch does not know of FlashInfer's upload, and could reuse its pinned source too soon.
         weakref.finalize(self, _await_upload, self._uploaded, resources.device)
 
-    def _prepare(self, batch: AttentionMetadata) -> None:
+    def _plan(self, batch: AttentionMetadata) -> None:
         layer, (starts, lengths) = self._layer, batch.on_host()
         indptr, last_page_len = host_csr(lengths, layer.page_size)
         # `plan()` reuses one pinned staging buffer and copies it to the device asynchronously.
@@ -250,7 +244,7 @@ class HostFa2Backend(FlashInferBackend):
             self._wrapper.plan(
                 torch.from_numpy(starts.astype(np.int32)),
                 indptr,
-                batch.metadata.paged_kv_indices,
+                batch.csr.paged_kv_indices,
                 last_page_len,
                 layer.num_qo_heads,
                 layer.spec.num_kv_heads,
@@ -269,24 +263,16 @@ class HostFa2Backend(FlashInferBackend):
         finally:
             self._uploaded.record(torch.cuda.current_stream(self._resources.device))
 
-    def _run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor,
-        lse: torch.Tensor | None,
-    ) -> None:
+    def _forward(self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor) -> None:
         self._wrapper.run(
-            q,
-            pools,
-            q_scale=scales.softmax,  # It multiplies the planned 1, so layers can share a plan.
-            k_scale=scales.k,
-            v_scale=scales.v,
+            params.q,
+            params.pools,
+            q_scale=params.sm_scale,  # It multiplies the planned 1, so layers can share a plan.
+            k_scale=params.k_scale,
+            v_scale=params.v_scale,
             out=out,
-            lse=lse,
-            return_lse=lse is not None,
+            lse=params.lse,
+            return_lse=params.lse is not None,
             enable_pdl=None if self._allows_pdl else False,
         )
 

@@ -13,11 +13,11 @@ from slotwise.kvcache.attention.batch import AttentionMetadata, check_query_coun
 from slotwise.kvcache.attention.selector import BackendSelector
 from slotwise.kvcache.attention.spec import (
     LAYOUTS,
-    Layer,
     LayerSpec,
     Pages,
+    PlanParams,
     Pools,
-    Scales,
+    RunParams,
     check_pool_scales,
     checked_pools,
     token_major,
@@ -102,9 +102,9 @@ def paged_attention(
     given = tokens if qo_indptr is None else max(tokens, len(q))
     check_queries(q, given, k_pages, _compute_dtypes(k_pages))
     spec = LayerSpec(k_pages.shape[2], k_pages.shape[3], window, soft_cap)
-    layer = Layer(spec, q.shape[1], metadata.page_size, q.dtype, k_pages.dtype, layout)
-    scales = Scales.checked(layer, scale, k_scale, v_scale)
-    out = selector.select_for_run(batch, layer, pools).run(batch, q[:tokens], pools, scales)
+    layer = PlanParams(spec, q.shape[1], metadata.page_size, q.dtype, k_pages.dtype, layout)
+    params = RunParams.checked(layer, q[:tokens], pools, scale, k_scale, v_scale)
+    out = selector.run(batch, layer, params)
     return out if tokens == len(q) else torch.cat([out, torch.zeros_like(q[tokens:])])
 
 

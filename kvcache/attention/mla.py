@@ -17,14 +17,14 @@ from slotwise.kvcache.attention.backend import (
     load_flashinfer,
 )
 from slotwise.kvcache.attention.batch import AttentionMetadata
-from slotwise.kvcache.attention.spec import Layer, Pools, Scales
+from slotwise.kvcache.attention.spec import PlanParams, Pools, RunParams
 
 MAX_HEADS = 2 * BLOCK_HEADS  # A cluster must hold all the heads of a query.
 LATENT_DIMS = (128, 256, 512)
 ROTARY_DIM = 64
 
 
-def refusal(layer: Layer) -> str | None:
+def refusal(layer: PlanParams) -> str | None:
     """Why the MLA kernel cannot serve such a layer."""
     spec, rotary = layer.spec, layer.spec.head_dim - layer.spec.v_dim
     if spec.v_dim not in LATENT_DIMS or rotary != ROTARY_DIM:
@@ -39,12 +39,12 @@ def refusal(layer: Layer) -> str | None:
     return None
 
 
-def takes_fa3(layer: Layer, device: torch.device) -> bool:
+def takes_fa3(layer: PlanParams, device: torch.device) -> bool:
     # With a smaller latent, FA3 reads past its values in shared memory.
     return layer.spec.v_dim == 512 and plan_layout.has_fa3(device)
 
 
-def can_plan_on_host(batch: AttentionMetadata, layer: Layer, num_sms: int) -> bool:
+def can_plan_on_host(batch: AttentionMetadata, layer: PlanParams, num_sms: int) -> bool:
     """Whether FlashInfer's own `plan()` is right for this batch, and has room for its tiles."""
     heads, counts = power_of_two(layer.num_qo_heads), np.diff(cast(np.ndarray, batch.qo_indptr_cpu))
     # It sizes clusters for the mean request, and loses keys if one cannot hold a whole query.
@@ -54,12 +54,12 @@ def can_plan_on_host(batch: AttentionMetadata, layer: Layer, num_sms: int) -> bo
     return heads <= cluster_heads and tiles + num_sms <= plan_layout.MLA_WORK_ITEMS
 
 
-def _split(layer: Layer, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _split(layer: PlanParams, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The latent and the rotary part: `q_nope` and `q_pe` of Q, or `ckv` and `kpe` of a pool."""
     return vectors[..., : layer.spec.v_dim], vectors[..., layer.spec.v_dim :]
 
 
-def _split_pool(layer: Layer, pools: Pools) -> tuple[torch.Tensor, torch.Tensor]:
+def _split_pool(layer: PlanParams, pools: Pools) -> tuple[torch.Tensor, torch.Tensor]:
     return _split(layer, pools[0].squeeze(layer.layout.index("H") + 1))
 
 
@@ -68,7 +68,7 @@ class MlaBackend(FlashInferBackend):
 
     kernel = "fa2"
 
-    def __init__(self, layer: Layer, resources: Resources) -> None:
+    def __init__(self, layer: PlanParams, resources: Resources) -> None:
         super().__init__(layer, resources)
         plan_layout.check_version()
         dtypes = layer.dtype, layer.kv_dtype, layer.dtype, torch.int32
@@ -81,28 +81,20 @@ class MlaBackend(FlashInferBackend):
     def reserve(self, batch: AttentionMetadata) -> None:
         self._work_list(batch)
 
-    def _prepare(self, batch: AttentionMetadata) -> None:
-        (indptr, _, last_page_len), work = batch.metadata.arrays, self._work_list(batch)
+    def _plan(self, batch: AttentionMetadata) -> None:
+        (indptr, _, last_page_len), work = batch.csr.arrays, self._work_list(batch)
         write = write_work_list.using(self._resources.kernels)
         write(batch.qo_indptr, indptr, last_page_len, work, self._layer.page_size)
 
-    def _run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor,
-        lse: torch.Tensor | None,
-    ) -> None:
+    def _forward(self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor) -> None:
         layer, work, device = self._layer, self._work_list(batch), self._resources.device
         in_base_e, no_block_scales = False, None
         scratch = plan_layout.float_workspace(layer, work.info.partial_lse_offset, device)
         self._module.run(
             scratch, work.workspace, list(work.info),
-            *_split(layer, q), *_split_pool(layer, pools), batch.metadata.paged_kv_indices,
-            out, lse, int(layer.causal), layer.num_qo_heads, layer.page_size,
-            scales.softmax, in_base_e, scales.k, scales.k, no_block_scales,
+            *_split(layer, params.q), *_split_pool(layer, params.pools), batch.csr.paged_kv_indices,
+            out, params.lse, int(layer.causal), layer.num_qo_heads, layer.page_size,
+            params.sm_scale, in_base_e, params.k_scale, params.k_scale, no_block_scales,
         )  # fmt: skip
 
     def _work_list(self, batch: AttentionMetadata) -> WorkList:
@@ -128,28 +120,28 @@ class HostMlaBackend(FlashInferBackend):
 
     plans_on_host = True
 
-    def __init__(self, layer: Layer, resources: Resources) -> None:
+    def __init__(self, layer: PlanParams, resources: Resources) -> None:
         super().__init__(layer, resources)
         self._mla = load_flashinfer().mla
         size = plan_layout.mla_partial_bytes(layer.spec.v_dim, resources.num_sms)
-        scratch = resources.float_workspace(size)
+        scratch = resources.wrapper_workspace(size)
         self._wrapper = self._mla.BatchMLAPagedAttentionWrapper(scratch, backend="fa2")
         # The kernel loses a key where a tile ends inside a query, so heads are padded to fit.
         self._heads = power_of_two(layer.num_qo_heads)
-        self._planned_for: tuple[float, bool] | None = None
+        self._planned_options: tuple[float, bool] | None = None
 
-    def _prepare(self, batch: AttentionMetadata) -> None:
+    def _plan(self, batch: AttentionMetadata) -> None:
         starts, lengths = batch.on_host()
         self._metadata = self._mla.MLAPlanMetadata.csr(
             qo_indptr=torch.from_numpy(starts.astype(np.int32)),
             kv_indptr=host_csr(lengths, self._layer.page_size)[0],
-            kv_indices=batch.metadata.paged_kv_indices,
+            kv_indices=batch.csr.paged_kv_indices,
             kv_len_arr=torch.from_numpy(lengths.astype(np.int32)),
         )
-        self._planned_for = None  # `plan()` needs the scale, so the first run calls it.
+        self._planned_options = None  # `plan()` needs the scale, so the first run calls it.
 
-    def _plan(self, scale: float, return_lse: bool) -> None:
-        layer, self._planned_for = self._layer, None
+    def _plan_for_scale(self, scale: float, return_lse: bool) -> None:
+        layer, self._planned_options = self._layer, None
         self._wrapper.plan(
             metadata=self._metadata,
             num_heads=self._heads,
@@ -164,22 +156,15 @@ class HostMlaBackend(FlashInferBackend):
             kv_cache_layout="split",
             lse_mode="base2" if return_lse else "none",
         )
-        self._planned_for = scale, return_lse
+        self._planned_options = scale, return_lse
 
-    def _run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor,
-        lse: torch.Tensor | None,
-    ) -> None:
-        if (scales.softmax, lse is not None) != self._planned_for:
-            self._plan(scales.softmax, lse is not None)
+    def _forward(self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor) -> None:
+        q, pools, sm_scale, k_scale, _, _, lse = params
+        if (sm_scale, lse is not None) != self._planned_options:
+            self._plan_for_scale(sm_scale, lse is not None)
         heads = q.shape[1]
         q = torch.nn.functional.pad(q, (0, 0, 0, self._heads - heads))
-        fp8 = {"ckv_scale": scales.k, "kpe_scale": scales.k} if self._layer.kv_dtype == FP8 else {}
+        fp8 = {"ckv_scale": k_scale, "kpe_scale": k_scale} if self._layer.kv_dtype == FP8 else {}
         padded = self._wrapper.run(
             query=_split(self._layer, q),
             kv_cache=_split_pool(self._layer, pools),

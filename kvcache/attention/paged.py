@@ -24,10 +24,10 @@ from slotwise.kvcache.attention.batch import (
 )
 from slotwise.kvcache.attention.selector import BackendSelector, runs_flashinfer
 from slotwise.kvcache.attention.spec import (
-    Layer,
     LayerSpec,
     Pages,
-    Scales,
+    PlanParams,
+    RunParams,
     check_new_values,
     check_pool_scales,
     check_storage,
@@ -90,7 +90,7 @@ class PagedAttention:
         causal = true_or_false("causal", causal)
         if spec.chunk and not causal:
             raise ValueError("a layer with a chunk attends causally, so causal must be True")
-        self._layer = Layer(
+        self._layer = PlanParams(
             spec.for_attention(), heads, page_size, dtype, kv_dtype or dtype, layout, causal
         )
         self._device = checked_device(device)
@@ -237,7 +237,7 @@ class PagedAttention:
         layer = self._layer
         self._check_tokens("q", q, layer.num_qo_heads)
         pools = layer_pools(pages, layer, self._device)
-        scales = Scales.checked(layer, scale, k_scale, v_scale, sinks, self._device)
+        params = RunParams.checked(layer, q, pools, scale, k_scale, v_scale, sinks)
         shape = *q.shape[:2], layer.spec.v_dim
         out = q.new_empty(shape) if out is None else out
         check_tensor("out", out, shape, (layer.dtype,), self._device)
@@ -248,8 +248,8 @@ class PagedAttention:
             if batch.is_prefill:
                 self._refuse_capture()
             own = slice(end, end := end + batch.num_tokens)
-            backend = self._selector.select_for_run(batch, layer, pools)
-            backend.run(batch, q[own], pools, scales, out[own], None if lse is None else lse[own])
+            part = params._replace(q=params.q[own], lse=None if lse is None else lse[own])
+            self._selector.run(batch, layer, part, out[own])
         if end < len(out):
             out[end:].zero_()
             if lse is not None:
@@ -258,8 +258,8 @@ class PagedAttention:
 
     def _plan_decode(self, rows: DenseRows, tokens_per_row: int) -> AttentionMetadata:
         batch = self._decode_batch(rows.lengths.shape[0], tokens_per_row)
-        write_csr.using(self._kernels)(rows, batch.metadata.arrays, batch.slot_mapping)
-        self._selector.select(batch, self._layer).prepare(batch)
+        write_csr.using(self._kernels)(rows, batch.csr.arrays, batch.slot_mapping)
+        self._selector.plan(batch, self._layer)
         return batch
 
     def _plan_ragged(
@@ -275,7 +275,7 @@ class PagedAttention:
             max_query_len=whole_number("max_query_len", max_query_len, 1),
         )
         write = write_csr.using(self._kernels)
-        write(rows._replace(qo_indptr=qo_indptr), batch.metadata.arrays, None, batch.qo_indptr)
+        write(rows._replace(qo_indptr=qo_indptr), batch.csr.arrays, None, batch.qo_indptr)
         self._first_append, self._first_run = FirstLayer(self._device), FirstLayer(self._device)
         self._ragged = batch
         return batch
@@ -298,12 +298,9 @@ class PagedAttention:
         if decoding:
             batches.append(self._plan_decode(_slice_rows(rows, slice(decoding)), tokens_per_row))
         if starts[-1] > starts[decoding]:
-            rest, starts = (
-                _slice_rows(rows, slice(decoding, None)),
-                starts[decoding:] - starts[decoding],
-            )
-            exact_lengths = None if known is None else lengths[decoding:]
-            batches.append(self._plan_prefill(rest, starts, exact_lengths))
+            rest = _slice_rows(rows, slice(decoding, None))
+            exact = None if known is None else lengths[decoding:]
+            batches.append(self._plan_prefill(rest, starts[decoding:] - starts[decoding], exact))
         return batches
 
     def _plan_prefill(
@@ -326,7 +323,7 @@ class PagedAttention:
         batch = AttentionMetadata(
             metadata, qo_indptr, starts, lengths, known is not None, is_prefill=True
         )
-        self._selector.select(batch, self._layer).prepare(batch)
+        self._selector.plan(batch, self._layer)
         batch.slot_mapping = locate.using(kernels)(qo_indptr, *csr, page_size, batch.num_tokens)
         return batch
 
@@ -364,7 +361,7 @@ class PagedAttention:
         if (batch := self._ragged) is None:
             return [each.slot_mapping for each in self._planned()]
         if tokens and self._first_append.is_first(tokens, pool):
-            arguments = *batch.metadata.arrays, self._layer.page_size, tokens, self._kernels
+            arguments = *batch.csr.arrays, self._layer.page_size, tokens, self._kernels
             batch.slot_mapping = ops.locate(batch.qo_indptr, *arguments)
         return [batch.slot_mapping] if tokens else []
 

@@ -15,7 +15,7 @@ from slotwise.kernels.launch import ceil_div
 from slotwise.kernels.planning.schedule import PlanInfo
 from slotwise.kernels.planning.work_list import BLOCK_HEADS, MlaPlanInfo, most_tiles
 from slotwise.kvcache.attention.backend import load_flashinfer
-from slotwise.kvcache.attention.spec import Layer
+from slotwise.kvcache.attention.spec import PlanParams
 
 CHECKED = "0.7."  # This file matches the planners and kernels of this series.
 MLA_WORK_ITEMS = 16384  # FlashInfer's own MLA plans have room for this many.
@@ -50,7 +50,7 @@ def _offsets(*sizes: int) -> list[int]:
     return [0, *accumulate(ceil_div(size, 16) * 16 for size in sizes)]
 
 
-def float_workspace(layer: Layer, lse_offset: int, device: torch.device) -> torch.Tensor:
+def float_workspace(layer: PlanParams, lse_offset: int, device: torch.device) -> torch.Tensor:
     """Room for one launch's partial outputs, and for their log-sum-exps from `lse_offset` on.
 
     Nothing in it outlives the launch. So torch's allocator gives the same memory to all launches on
@@ -63,12 +63,12 @@ def float_workspace(layer: Layer, lse_offset: int, device: torch.device) -> torc
 # FA2
 
 
-def work_item_budget(layer: Layer, num_sms: int) -> int:
+def work_item_budget(layer: PlanParams, num_sms: int) -> int:
     """How many work items run at once. FA2 counts on two thread blocks for each SM."""
     return 2 * num_sms // layer.spec.num_kv_heads
 
 
-def cta_tile_q(layer: Layer, packed_queries: int) -> int:
+def cta_tile_q(layer: PlanParams, packed_queries: int) -> int:
     """FlashInfer's query tile. `packed_queries` = a request's queries * GQA group size."""
     if layer.spec.v_dim >= 512:
         return 16 if packed_queries <= 32 else 32
@@ -77,25 +77,25 @@ def cta_tile_q(layer: Layer, packed_queries: int) -> int:
     return 64 if packed_queries > 16 else 16
 
 
-def decode_tiles(layer: Layer, batch_size: int, query_len: int) -> tuple[int, int]:
+def decode_tiles(layer: PlanParams, batch_size: int, query_len: int) -> tuple[int, int]:
     """The size and the number of the query tiles, if every request has `query_len` queries."""
     packed = query_len * layer.group_size
     tile = cta_tile_q(layer, packed)
     return tile, batch_size * ceil_div(packed, tile)
 
 
-def most_qo_tiles(layer: Layer, batch_size: int, num_tokens: int, tile: int) -> int:
+def most_qo_tiles(layer: PlanParams, batch_size: int, num_tokens: int, tile: int) -> int:
     """A bound for any query lengths, since each request may end in a tile that is not full."""
     return ceil_div(num_tokens * layer.group_size, tile) + max(min(batch_size, num_tokens), 1) - 1
 
 
-def partial_bytes(layer: Layer, partials: int) -> int:
+def partial_bytes(layer: PlanParams, partials: int) -> int:
     """A partial output is as wide as a final one, and each of its heads has a sum in fp32."""
     return partials * layer.num_qo_heads * (layer.spec.v_dim * 2 + 4)
 
 
 def fa2_plan_info(
-    layer: Layer,
+    layer: PlanParams,
     batch_size: int,
     num_tokens: int,
     tile: int,
@@ -152,7 +152,7 @@ def mla_partial_bytes(latent_dim: int, num_sms: int) -> int:
 
 
 def mla_plan_info(
-    layer: Layer,
+    layer: PlanParams,
     batch_size: int,
     num_tokens: int,
     cluster_size: int,

@@ -1,8 +1,8 @@
 """The one way into attention: select the backend for each step and kind of layer.
 
-`candidates` is the rule, which reads no clock and no file. The first candidate that passes its
-self-test serves the step, and on a GPU that is usually `Fa2Backend`, in fa2.py. Torch attention
-serves a CPU, and whatever FlashInfer cannot.
+`BackendSelector.run` is the door, and `_candidates` is the rule, which reads no clock and no file.
+The first candidate that passes its self-test serves the step. On a GPU that is usually
+`Fa2Backend`, in fa2.py. Torch attention serves a CPU, and whatever FlashInfer cannot.
 """
 
 import contextlib
@@ -32,10 +32,12 @@ from slotwise.kvcache.attention.cascade import CascadeBackend, can_cascade
 from slotwise.kvcache.attention.chunked import ChunkedBackend, cut_at_chunks
 from slotwise.kvcache.attention.plan_layout import has_fa3
 from slotwise.kvcache.attention.self_test import describe, failure
-from slotwise.kvcache.attention.spec import Layer, Pools
+from slotwise.kvcache.attention.spec import PlanParams, RunParams
 from slotwise.kvcache.attention.torch_attention import TorchBackend, start_cublas
 from slotwise.kvcache.checks import one_of, true_or_false
 
+# The values of `decode`. "device" plans on the device, and "auto" also lets Hopper run FA3. "each"
+# prefers FlashInfer's own `plan()`, which runs on the host at each step.
 DECODE_BACKENDS = ("auto", "device", "each")
 _UNALIGNED = "FlashInfer needs each head's keys to be contiguous and 16-byte aligned"
 # FA3 neither splits a row's keys nor packs its heads, so it gains only on full tiles of queries.
@@ -51,7 +53,7 @@ def runs_flashinfer(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def refusal(layer: Layer, batch: AttentionMetadata | None = None) -> str | None:
+def refusal(layer: PlanParams, batch: AttentionMetadata | None = None) -> str | None:
     """Why FlashInfer cannot serve such a layer at all, or cannot in this batch."""
     spec = layer.spec
     if layer.dtype not in (torch.float16, torch.bfloat16):
@@ -69,35 +71,7 @@ def refusal(layer: Layer, batch: AttentionMetadata | None = None) -> str | None:
     return None
 
 
-def candidates(
-    decode: str, cascade: bool, layer: Layer, batch: AttentionMetadata, resources: Resources
-) -> list[Candidate]:
-    """The backends for this step, best first. The fallbacks come last, unless `decode="each"`."""
-    step = "prefill" if batch.is_prefill else "device"
-    on_hopper = decode == "auto" and takes_fa3(layer, resources.device)
-    ours: list[Candidate]
-    fallbacks: list[Candidate] = []
-    if layer.spec.latent:
-        ours = [(f"flashinfer-latent-{step}", mla.MlaBackend)]
-        if on_hopper:
-            ours.insert(0, (f"flashinfer-latent-{step}-fa3", mla.Fa3MlaBackend))
-        if not batch.replayed_by and mla.can_plan_on_host(batch, layer, resources.num_sms):
-            fallbacks.append(("flashinfer-latent-each", mla.HostMlaBackend))
-    else:
-        is_unsplit = batch.is_decode and fa2.fills_gpu(batch, layer, resources.num_sms)
-        ours = [(f"flashinfer-{'unsplit' if is_unsplit else step}", fa2.Fa2Backend)]
-        if cascade and can_cascade(layer, batch, resources):
-            ours.insert(0, ("flashinfer-cascade", CascadeBackend))
-        if on_hopper and has_long_prompts(batch, layer):
-            ours.insert(0, ("flashinfer-prefill-fa3", fa2.Fa3Backend))
-        if batch.replayed_by:
-            fallbacks.append(("flashinfer-unsplit", fa2.UnsplitFa2Backend))
-        else:
-            fallbacks.append(("flashinfer-each", fa2.HostFa2Backend))
-    return fallbacks + ours if decode == "each" else ours + fallbacks
-
-
-def takes_fa3(layer: Layer, device: torch.device) -> bool:
+def takes_fa3(layer: PlanParams, device: torch.device) -> bool:
     spec = layer.spec
     if spec.latent:
         return mla.takes_fa3(layer, device)
@@ -106,7 +80,7 @@ def takes_fa3(layer: Layer, device: torch.device) -> bool:
     return is_built and has_fa3(device)
 
 
-def has_long_prompts(batch: AttentionMetadata, layer: Layer) -> bool:
+def has_long_prompts(batch: AttentionMetadata, layer: PlanParams) -> bool:
     """Whether the host knows the batch's exact lengths, and it is like FA3's self-test."""
     if not (batch.is_prefill and batch.exact):
         return False
@@ -130,8 +104,8 @@ class BackendSelector:
         self._cascade = true_or_false("cascade", cascade)
         self._runs_flashinfer = runs_flashinfer(device)
         self._resources = Resources(device, kernels, None if self._runs_flashinfer else 0)
-        self._failures: dict[tuple[BackendType, Layer], str | None] = {}
-        self._backends: dict[tuple[BackendType, Layer, bool], FlashInferBackend] = {}
+        self._failures: dict[tuple[BackendType, PlanParams], str | None] = {}
+        self._backends: dict[tuple[BackendType, PlanParams, bool], FlashInferBackend] = {}
         self._names_run: set[str] = set()
         self._warnings_given: set[str] = set()
 
@@ -140,53 +114,63 @@ class BackendSelector:
         """The names of the backends that have run."""
         return sorted(self._names_run)
 
-    def may_plan_on_host(self, layer: Layer) -> bool:
+    def may_plan_on_host(self, layer: PlanParams) -> bool:
         """Whether such a layer's prefills may get a backend that needs the lengths on the host."""
         if not self._runs_flashinfer or refusal(layer) or self._import_failure:
             return True
         return self._decode == "each" or self._may_prefill_on_fa3(layer)
 
-    def reserve(self, batch: AttentionMetadata, layer: Layer) -> None:
+    def reserve(self, batch: AttentionMetadata, layer: PlanParams) -> None:
         """Build, self-test and allocate what such a batch needs, which a capture cannot do."""
         self.select(batch, layer)
         start_cublas(self._device)
 
-    def select(self, batch: AttentionMetadata, layer: Layer) -> Backend:
-        """The backend is selected once for each batch and kind of layer."""
-        if layer not in batch.plans:
-            batch.plans[layer] = self._select(batch, layer)
-        return batch.plans[layer][1]
+    def plan(self, batch: AttentionMetadata, layer: PlanParams) -> None:
+        """Plan the step now. Otherwise its first `run` does."""
+        _, backend = self.select(batch, layer)
+        backend.plan(batch)
 
-    def select_for_run(self, batch: AttentionMetadata, layer: Layer, pools: Pools) -> Backend:
-        """This also checks the pools, records the backend's name and warns of torch attention."""
-        if self._runs_flashinfer and not (is_aligned(pools[0]) and is_aligned(pools[1])):
-            name, backend = _torch_backend(layer, _UNALIGNED)
-        elif layer in batch.plans:
-            name, backend = batch.plans[layer]
+    def run(
+        self,
+        batch: AttentionMetadata,
+        layer: PlanParams,
+        params: RunParams,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Attend in one layer. The backend plans first, unless its last plan was for this batch."""
+        backend: Backend
+        if self._runs_flashinfer and not all(map(is_aligned, params.pools)):
+            name, backend = "torch", TorchBackend(layer, _UNALIGNED)
         else:
-            name, backend = batch.plans[layer] = self._select(batch, layer)
+            name, backend = self.select(batch, layer)
         if isinstance(backend, TorchBackend) and backend.reason:
             self._warn_once("using torch attention, which is slower: ", backend.reason)
         self._names_run.add(name)
-        return backend
+        return backend.run(batch, params, out)
 
-    def _select(self, batch: AttentionMetadata, layer: Layer) -> tuple[str, Backend]:
+    def select(self, batch: AttentionMetadata, layer: PlanParams) -> tuple[str, Backend]:
+        """A backend and its name. They are selected once for each batch and kind of layer."""
+        if (selected := batch.backends.get(layer)) is None:
+            selected = batch.backends[layer] = self._select(batch, layer)
+        return selected
+
+    def _select(self, batch: AttentionMetadata, layer: PlanParams) -> tuple[str, Backend]:
         if not self._runs_flashinfer:
-            return _torch_backend(layer, None)
+            return "torch", TorchBackend(layer)
         if reason := refusal(layer, batch) or self._import_failure:
-            return _torch_backend(layer, reason)
+            return "torch", TorchBackend(layer, reason)
         if not layer.spec.chunk:
             return self._first_to_pass(batch, layer)
         cut = cut_at_chunks(batch, layer, self._resources)
         if reason := refusal(layer, cut):
-            return _torch_backend(layer, reason)
+            return "torch", TorchBackend(layer, reason)
         # The inner backend ignores the layer's chunk, which only keeps its plan apart from others.
         name, backend = self._first_to_pass(cut, layer)
         if isinstance(backend, FlashInferBackend):
             backend = ChunkedBackend(layer, self._resources, cut, backend)
         return name, backend
 
-    def _first_to_pass(self, batch: AttentionMetadata, layer: Layer) -> tuple[str, Backend]:
+    def _first_to_pass(self, batch: AttentionMetadata, layer: PlanParams) -> tuple[str, Backend]:
         failed = []
         for name, backend_type in self._candidates(batch, layer):
             if reason := self._self_test(backend_type, layer):
@@ -198,13 +182,35 @@ class BackendSelector:
             self._warm_up_others(batch, layer, backend_type)
             return name, self._backend(backend_type, batch, layer)
         who = "a graph cannot decode" if batch.replayed_by else "this step cannot run"
-        return _torch_backend(layer, f"{who} with {' or '.join(failed)}")
+        return "torch", TorchBackend(layer, f"{who} with {' or '.join(failed)}")
 
-    def _candidates(self, batch: AttentionMetadata, layer: Layer) -> list[Candidate]:
-        return candidates(self._decode, self._cascade, layer, batch, self._resources)
+    def _candidates(self, batch: AttentionMetadata, layer: PlanParams) -> list[Candidate]:
+        """The backends for this step, best first. Fallbacks come last, unless `decode="each"`."""
+        resources, suffix = self._resources, "prefill" if batch.is_prefill else "device"
+        on_hopper = self._decode == "auto" and takes_fa3(layer, self._device)
+        ours: list[Candidate]
+        fallbacks: list[Candidate] = []
+        if layer.spec.latent:
+            ours = [(f"flashinfer-latent-{suffix}", mla.MlaBackend)]
+            if on_hopper:
+                ours.insert(0, (f"flashinfer-latent-{suffix}-fa3", mla.Fa3MlaBackend))
+            if not batch.replayed_by and mla.can_plan_on_host(batch, layer, resources.num_sms):
+                fallbacks.append(("flashinfer-latent-each", mla.HostMlaBackend))
+        else:
+            is_unsplit = batch.is_decode and fa2.fills_gpu(batch, layer, resources.num_sms)
+            ours = [(f"flashinfer-{'unsplit' if is_unsplit else suffix}", fa2.Fa2Backend)]
+            if self._cascade and can_cascade(layer, batch, resources):
+                ours.insert(0, ("flashinfer-cascade", CascadeBackend))
+            if on_hopper and has_long_prompts(batch, layer):
+                ours.insert(0, ("flashinfer-prefill-fa3", fa2.Fa3Backend))
+            if batch.replayed_by:
+                fallbacks.append(("flashinfer-unsplit", fa2.UnsplitFa2Backend))
+            else:
+                fallbacks.append(("flashinfer-each", fa2.HostFa2Backend))
+        return fallbacks + ours if self._decode == "each" else ours + fallbacks
 
     def _warm_up_others(
-        self, batch: AttentionMetadata, layer: Layer, selected: BackendType
+        self, batch: AttentionMetadata, layer: PlanParams, selected: BackendType
     ) -> None:
         """Set up the backends that a later step could not set up, or should not wait for."""
         if selected.plans_on_host and batch.is_decode:
@@ -221,7 +227,7 @@ class BackendSelector:
         if is_warm_up and self._may_prefill_on_fa3(layer):
             self._self_test(fa2.Fa3Backend, layer)
 
-    def _may_prefill_on_fa3(self, layer: Layer) -> bool:
+    def _may_prefill_on_fa3(self, layer: PlanParams) -> bool:
         return self._decode == "auto" and not layer.spec.latent and takes_fa3(layer, self._device)
 
     @cached_property
@@ -232,7 +238,7 @@ class BackendSelector:
             return f"FlashInfer could not be imported ({describe(error)})"
         return None
 
-    def _self_test(self, backend_type: BackendType, layer: Layer) -> str | None:
+    def _self_test(self, backend_type: BackendType, layer: PlanParams) -> str | None:
         """Why the backend failed its self-test, which runs once, or None if it passed."""
         if layer.spec.chunk:  # A backend gets rows that are already cut.
             layer = layer._replace(spec=dataclasses.replace(layer.spec, chunk=None))
@@ -242,7 +248,7 @@ class BackendSelector:
         return self._failures[backend_type, layer]
 
     def _backend(
-        self, backend_type: BackendType, batch: AttentionMetadata, layer: Layer
+        self, backend_type: BackendType, batch: AttentionMetadata, layer: PlanParams
     ) -> Backend:
         key = backend_type, layer, batch.is_prefill  # A mixed step has both plans at once.
         if key not in self._backends:
@@ -262,7 +268,3 @@ class BackendSelector:
         if reason not in self._warnings_given:
             warnings.warn(message + reason, stacklevel=4)
             self._warnings_given.add(reason)
-
-
-def _torch_backend(layer: Layer, reason: str | None) -> tuple[str, Backend]:
-    return "torch", TorchBackend(layer, reason)

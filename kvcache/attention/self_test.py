@@ -19,8 +19,8 @@ from slotwise.kvcache.attention import fa2
 from slotwise.kvcache.attention.backend import FlashInferBackend, Resources, host_csr
 from slotwise.kvcache.attention.batch import AttentionMetadata
 from slotwise.kvcache.attention.cascade import CascadeBackend
-from slotwise.kvcache.attention.spec import Layer, Pools, Scales, token_major
-from slotwise.kvcache.attention.torch_attention import torch_attention
+from slotwise.kvcache.attention.spec import PlanParams, Pools, RunParams, token_major
+from slotwise.kvcache.attention.torch_attention import TorchBackend
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 
 # This bounds the error of rounding alone, relative to the norm of a token's output.
@@ -41,7 +41,7 @@ class _TestStep(NamedTuple):
 
 
 def failure(
-    backend_type: type[FlashInferBackend], layer: Layer, resources: Resources
+    backend_type: type[FlashInferBackend], layer: PlanParams, resources: Resources
 ) -> str | None:
     """Why such a backend must not serve such layers, or None if it agrees with torch attention."""
     try:
@@ -61,21 +61,21 @@ def describe(error: Exception) -> str:
 
 
 def errors(
-    backend_type: type[FlashInferBackend], layer: Layer, resources: Resources
+    backend_type: type[FlashInferBackend], layer: PlanParams, resources: Resources
 ) -> Iterator[tuple[tuple[int, ...], float]]:
     """Each step's lengths, and its worst token's error relative to that token's norm."""
     device, num_pages = resources.device, ceil_div(_POOL_TOKENS, layer.page_size) + 4
     backend = backend_type(layer, resources)
     for step in _steps(backend_type, layer):
         tokens = sum(step.queries) + 2 * step.is_ragged
-        q, pools, scales = _random_inputs(layer, tokens, num_pages, device)
+        params = _random_inputs(layer, tokens, num_pages, device)
         starts, lengths = np.cumsum([0, *step.queries]), np.array(step.lengths)
-        metadata = _fill_pages(lengths, token_major(pools, layer.layout))
+        metadata = _fill_pages(lengths, token_major(params.pools, layer.layout))
         batch = AttentionMetadata(
             metadata, transfer.upload(starts, device), starts, lengths, is_prefill=True
         )
-        k, v = (pool.float() for pool in token_major(pools, layer.layout))
-        expected = torch_attention(batch, layer.spec, q.float(), (k, v), scales, layer.causal)
+        k, v = (pool.float() for pool in params.pools)
+        expected = TorchBackend(layer).run(batch, params._replace(q=params.q.float(), pools=(k, v)))
 
         if step.is_ragged:
             batch = batch.unplanned(qo_indptr_cpu=None, is_prefill=False, num_tokens=tokens)
@@ -84,24 +84,25 @@ def errors(
         tested = backend
         if num_sms := step.num_sms * layer.spec.num_kv_heads:
             tested = backend_type(layer, Resources(device, resources.kernels, num_sms))
-        out = torch.full_like(expected, torch.nan, dtype=q.dtype)
-        difference = (tested.run(batch, q, pools, scales, out) - expected).flatten(1).norm(dim=1)
+        out = torch.full_like(expected, torch.nan, dtype=layer.dtype)
+        difference = (tested.run(batch, params, out) - expected).flatten(1).norm(dim=1)
         relative = difference / expected.flatten(1).norm(dim=1).clamp(min=1e-30)
         yield step.lengths, float(relative.max())
 
 
 def _random_inputs(
-    layer: Layer, tokens: int, num_pages: int, device: torch.device
-) -> tuple[torch.Tensor, Pools, Scales]:
+    layer: PlanParams, tokens: int, num_pages: int, device: torch.device
+) -> RunParams:
     generator, spec = torch.Generator(device).manual_seed(0), layer.spec
     randn = partial(torch.randn, generator=generator, dtype=layer.dtype, device=device)
     stored = [randn((num_pages, *shape)).to(layer.kv_dtype) for shape in layer.page_shapes]
     sinks = 3 + 2 * randn((layer.num_qo_heads,)) if spec.sinks else None
     q = randn((tokens, layer.num_qo_heads, spec.head_dim))
-    return q, (stored[0], stored[-1][..., : spec.v_dim]), Scales(spec.head_dim**-0.5, sinks=sinks)
+    pools = stored[0], stored[-1][..., : spec.v_dim]
+    return RunParams(q, pools, spec.head_dim**-0.5, sinks=sinks)
 
 
-def _steps(backend_type: type[FlashInferBackend], layer: Layer) -> list[_TestStep]:
+def _steps(backend_type: type[FlashInferBackend], layer: PlanParams) -> list[_TestStep]:
     """Some rows are empty, end at a chunk's edge or outgrow the window. A prefill spans tiles."""
     long = min(max(_LONG, (layer.spec.window or 0) + 300), _LONGEST)
     if issubclass(backend_type, fa2.Fa3Backend):

@@ -96,8 +96,8 @@ class LayerSpec:
         return self if self.shares_kv_with is None else replace(self, shares_kv_with=None)
 
 
-class Layer(NamedTuple):
-    """The static arguments of a plan. Layers for which these are equal share one."""
+class PlanParams(NamedTuple):
+    """The arguments of FlashInfer's `plan()` that no step changes. Equal layers share a plan."""
 
     spec: LayerSpec
     num_qo_heads: int
@@ -116,23 +116,28 @@ class Layer(NamedTuple):
         return page_shapes(self.spec, self.page_size, self.layout)
 
 
-class Scales(NamedTuple):
-    """The arguments of each run, so layers that differ only in these share a plan."""
+class RunParams(NamedTuple):
+    """The arguments of FlashInfer's `run()`. Layers that differ only in these share a plan."""
 
-    softmax: float
-    k: float = 1.0  # the pool holds k / this
-    v: float = 1.0
-    sinks: torch.Tensor | None = None  # [query heads]
+    q: torch.Tensor  # [tokens, heads, dim], with any strides
+    pools: Pools
+    sm_scale: float
+    k_scale: float = 1.0  # The pool holds k / k_scale.
+    v_scale: float = 1.0
+    sinks: torch.Tensor | None = None  # [heads]
+    # [tokens, heads], contiguous fp32. It gets the log-sum-exp in base 2, or -inf for an empty row.
+    lse: torch.Tensor | None = None
 
     @classmethod
     def checked(
         cls,
-        layer: Layer,
+        layer: PlanParams,
+        q: torch.Tensor,
+        pools: Pools,
         scale: float | None,
         k_scale: float,
         v_scale: float,
         sinks: torch.Tensor | None = None,
-        device: torch.device | None = None,
     ) -> Self:
         check_pool_scales(layer.kv_dtype, k_scale, v_scale)
         v_scale = k_scale if layer.spec.latent else v_scale  # Its values are stored as keys.
@@ -141,9 +146,10 @@ class Scales(NamedTuple):
             given = "no sinks were" if sinks is None else "sinks were"
             raise ValueError(f"the layer's spec has sinks={layer.spec.sinks}, but {given} given")
         if sinks is not None:
-            check_tensor("sinks", sinks, (layer.num_qo_heads,), FLOAT_DTYPES, device)
+            check_tensor("sinks", sinks, (layer.num_qo_heads,), FLOAT_DTYPES, q.device)
             sinks = sinks.detach()
-        return cls(positive_number("scale", scale), float(k_scale), float(v_scale), sinks)
+        scales = positive_number("scale", scale), float(k_scale), float(v_scale)
+        return cls(q.detach(), pools, *scales, sinks)
 
 
 def checked_qo_heads(num_qo_heads: int, spec: LayerSpec) -> int:
@@ -203,7 +209,7 @@ def checked_pools(
     return k_pages, v_pages
 
 
-def layer_pools(pages: Pages, layer: Layer, device: torch.device) -> Pools:
+def layer_pools(pages: Pages, layer: PlanParams, device: torch.device) -> Pools:
     """The pools that a caller gave for `layer`, checked."""
     spec, dtypes, page_shape = layer.spec, (layer.kv_dtype,), layer.page_shapes[0]
     if not spec.latent:

@@ -10,7 +10,7 @@ only the device knows costs a sync.
 import math
 from collections import defaultdict
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -22,7 +22,7 @@ from slotwise.kernels.paging.append import FP8, as_bytes
 from slotwise.kernels.paging.padding import live_requests_torch
 from slotwise.kvcache.attention.backend import Backend, add_sinks_to_lse
 from slotwise.kvcache.attention.batch import AttentionMetadata
-from slotwise.kvcache.attention.spec import Layer, LayerSpec, Pools, Scales, token_major
+from slotwise.kvcache.attention.spec import LayerSpec, PlanParams, Pools, RunParams, token_major
 from slotwise.kvcache.metadata import FlashInferKvMetadata
 from slotwise.kvcache.transfer import capturing, upload
 
@@ -46,35 +46,23 @@ class _Group(NamedTuple):
     chunks: torch.Tensor | None  # [rows, 1, keys] each key's chunk, if the layer has chunks
 
 
-class _Logits(NamedTuple):
-    scale: float
-    soft_cap: float | None
-    sinks: torch.Tensor | None  # broadcasts to [rows, heads, queries, 1]
-    returns_lse: bool
-
-
 _Result = tuple[torch.Tensor, torch.Tensor | None]  # the output, and its log-sum-exp if wanted
 
 
+@dataclass
 class TorchBackend(Backend):
-    def __init__(self, layer: Layer, reason: str | None) -> None:
-        self._layer = layer
-        self.reason = reason  # Why FlashInfer does not serve the layer; None on a CPU.
+    layer: PlanParams
+    reason: str | None = None  # why FlashInfer does not serve the layer; None on a CPU
 
     def run(
-        self,
-        batch: AttentionMetadata,
-        q: torch.Tensor,
-        pools: Pools,
-        scales: Scales,
-        out: torch.Tensor | None = None,
-        lse: torch.Tensor | None = None,
+        self, batch: AttentionMetadata, params: RunParams, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        layer = self._layer
-        start_cublas(q.device)
-        pools = token_major(pools, layer.layout)
-        result = torch_attention(batch, layer.spec, q, pools, scales, layer.causal, lse)
-        add_sinks_to_lse(lse, scales.sinks)
+        start_cublas(params.q.device)
+        if batch.replayed_by == "caller" and params.q.is_cpu:
+            result = _attend_as_operator(batch, self.layer, params)
+        else:
+            result = _attend(batch, self.layer, params)
+        add_sinks_to_lse(params.lse, params.sinks)
         return result if out is None else out.copy_(result)
 
 
@@ -85,39 +73,37 @@ def start_cublas(device: torch.device) -> None:
             torch.cuda.current_blas_handle()
 
 
-def torch_attention(
-    batch: AttentionMetadata,
-    spec: LayerSpec,
-    q: torch.Tensor,
-    pools: Pools,
-    scales: Scales,
-    causal: bool = True,
-    lse: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Pools are indexed `[page, offset, head, dim]`. `lse` leaves the sinks out."""
-    if batch.replayed_by == "caller" and q.is_cpu:
-        arrays = None if batch.is_decode else batch.qo_indptr, *batch.metadata.arrays
-        options = spec.window, spec.soft_cap, spec.chunk, spec.latent, causal
-        out, sums = _replayed_on_cpu(q, *pools, *arrays, *options, *scales, lse is not None)
-        if lse is not None:
-            lse.copy_(sums)
-        return out
-    key = "torch", spec.window, spec.chunk, causal
+def _attend(batch: AttentionMetadata, layer: PlanParams, params: RunParams) -> torch.Tensor:
+    """The log-sum-exp leaves the sinks out."""
+    q, lse = params.q, params.lse
+    key = "torch", layer.spec.window, layer.spec.chunk, layer.causal
     # A caller may refill the arrays and replay this layer alone, so then nothing can be kept.
     if key not in batch.plans or batch.replayed_by == "caller":
-        batch.plans[key] = _groups(batch, spec, causal)
+        batch.plans[key] = _groups(batch, layer.spec, layer.causal)
     groups = batch.plans[key]
-    attend = partial(_attend, spec, pools, scales, causal, lse is not None)
     is_one_group = len(groups) == 1 and len(groups[0].slot_mapping) * groups[0].queries == len(q)
     if is_one_group and lse is None:
-        return attend(groups[0], q)[0].contiguous()
-    out = q.new_zeros(*q.shape[:2], spec.v_dim)
+        return _attend_group(layer, params, groups[0], q)[0].contiguous()
+    out = q.new_zeros(*q.shape[:2], layer.spec.v_dim)
     if lse is not None:
         lse.fill_(-torch.inf)
     for group in groups:
-        out[group.tokens], group_lse = attend(group, q[group.tokens])
+        out[group.tokens], group_lse = _attend_group(layer, params, group, q[group.tokens])
         if lse is not None and group_lse is not None:
             lse[group.tokens] = group_lse
+    return out
+
+
+def _attend_as_operator(
+    batch: AttentionMetadata, layer: PlanParams, params: RunParams
+) -> torch.Tensor:
+    (q, pools, *scales_and_sinks, lse), spec = params, layer.spec
+    arrays = None if batch.is_decode else batch.qo_indptr, *batch.csr.arrays
+    options = spec.window, spec.soft_cap, spec.chunk, spec.latent, layer.causal, *scales_and_sinks
+    pools = token_major(pools, layer.layout)
+    out, sums = _replayed_on_cpu(q, *pools, *arrays, *options, lse is not None)
+    if lse is not None:
+        lse.copy_(sums)
     return out
 
 
@@ -155,35 +141,24 @@ def _replayed_on_cpu(
     batch = AttentionMetadata(metadata, qo_indptr, starts, bounds, exact=False, num_tokens=len(q))
     v_dim = v_pages.shape[3]
     spec = LayerSpec(heads, head_dim, window, soft_cap, v_dim, sinks is not None, chunk, latent)
-    scales = Scales(scale, k_scale, v_scale, sinks)
+    layer = PlanParams(spec, q.shape[1], page_size, q.dtype, k_pages.dtype, "NHD", causal)
     lse = q.new_empty(q.shape[:2], dtype=torch.float)
     pools, wanted = (k_pages, v_pages), lse if return_lse else None
-    return torch_attention(batch, spec, q, pools, scales, causal, wanted), lse
+    return _attend(batch, layer, RunParams(q, pools, scale, k_scale, v_scale, sinks, wanted)), lse
 
 
-def _attend(
-    spec: LayerSpec,
-    pools: Pools,
-    scales: Scales,
-    causal: bool,
-    return_lse: bool,
-    group: _Group,
-    q: torch.Tensor,
-) -> _Result:
-    k = _fetch(pools[0], group.slot_mapping, q.dtype, scales.k)
+def _attend_group(layer: PlanParams, params: RunParams, group: _Group, q: torch.Tensor) -> _Result:
+    spec, (k_pages, v_pages) = layer.spec, token_major(params.pools, layer.layout)
+    k = _fetch(k_pages, group.slot_mapping, q.dtype, params.k_scale)
     # The fused kernels want V as wide as K, so a latent's output is cut to size afterwards.
-    v = k if spec.latent else _fetch(pools[1], group.slot_mapping, q.dtype, scales.v)
-    (rows, kv_heads, _, head_dim), sinks = k.shape, scales.sinks
+    v = k if spec.latent else _fetch(v_pages, group.slot_mapping, q.dtype, params.v_scale)
+    rows, kv_heads, _, head_dim = k.shape
     if group.queries == 1:
         # The heads that share a KV head pose as its queries, so that K and V are read once.
         grouped = q.reshape(rows, kv_heads, -1, head_dim)
-        sinks = None if sinks is None else sinks.reshape(kv_heads, -1, 1)
-        logits = _Logits(scales.softmax, spec.soft_cap, sinks, return_lse)
-        out, lse = _dense(grouped, k, v, group.is_key, logits)
+        out, lse = _dense(layer, params, grouped, (k, v), group.is_key)
     else:
-        sinks = None if sinks is None else sinks[:, None, None]
-        logits = _Logits(scales.softmax, spec.soft_cap, sinks, return_lse)
-        out, lse = _prefill(q.unflatten(0, (rows, -1)), k, v, group, logits, spec.reach, causal)
+        out, lse = _prefill(layer, params, q.unflatten(0, (rows, -1)), (k, v), group)
     if spec.latent:
         out = out[..., : spec.v_dim]
     if group.is_empty is not None:
@@ -197,7 +172,7 @@ def _groups(batch: AttentionMetadata, spec: LayerSpec, causal: bool) -> list[_Gr
         return _group_by_query(batch, spec, causal)
     if not batch.is_decode:  # Bounds would be far too loose for prefills, so this may sync.
         starts, lengths = batch.on_host()
-        batch = AttentionMetadata(batch.metadata, batch.qo_indptr, starts, lengths, is_prefill=True)
+        batch = AttentionMetadata(batch.csr, batch.qo_indptr, starts, lengths, is_prefill=True)
     return _group_by_length(batch, cast(np.ndarray, batch.qo_indptr_cpu), spec)
 
 
@@ -232,9 +207,9 @@ def _group(
 ) -> _Group:
     device, span = batch.qo_indptr.device, int(spans.max())
     selected = _index(rows, device)
-    lengths = batch.metadata.lengths()[selected, None]
+    lengths = batch.csr.lengths()[selected, None]
     first = (lengths - queries).clamp(min=0) // chunk * chunk if chunk else 0
-    slot_mapping, positions, is_key = _last_keys(batch.metadata, selected, first, lengths, span)
+    slot_mapping, positions, is_key = _last_keys(batch.csr, selected, first, lengths, span)
     known = batch.exact and not batch.replayed_by
     return _Group(
         _index((starts[:, None] + np.arange(queries)).ravel(), device),
@@ -251,7 +226,7 @@ def _group_by_query(batch: AttentionMetadata, spec: LayerSpec, causal: bool) -> 
     _, starts = live_requests_torch(batch.qo_indptr, batch.num_tokens)
     token = torch.arange(batch.num_tokens, device=starts.device)
     row = torch.searchsorted(starts[1:-1], token, right=True)
-    lengths = batch.metadata.lengths()[row] * (token < starts[-1])
+    lengths = batch.csr.lengths()[row] * (token < starts[-1])
     position = lengths - (starts[row + 1] - token)
     ends = (position + 1) * (lengths > 0) if causal else lengths
     first = position // spec.chunk * spec.chunk if spec.chunk else torch.zeros_like(position)
@@ -263,7 +238,7 @@ def _group_by_query(batch: AttentionMetadata, spec: LayerSpec, causal: bool) -> 
     for begin in range(0, batch.num_tokens, at_once):
         some = slice(begin, begin + at_once)
         own_ends = ends[some, None]
-        slots, _, is_key = _last_keys(batch.metadata, row[some], first[some, None], own_ends, span)
+        slots, _, is_key = _last_keys(batch.csr, row[some], first[some, None], own_ends, span)
         is_empty = (own_ends == 0)[:, None, None]
         groups.append(_Group(some, 1, slots, is_key[:, None, None], is_empty, None))
     return groups
@@ -310,15 +285,10 @@ def _fetch(
 
 
 def _prefill(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    group: _Group,
-    logits: _Logits,
-    reach: int | None,
-    causal: bool,
+    layer: PlanParams, params: RunParams, q: torch.Tensor, kv: Pools, group: _Group
 ) -> _Result:
-    reach = reach or k.shape[2]
+    (k, v), causal = kv, layer.causal
+    reach = layer.spec.reach or k.shape[2]
     columns = torch.arange(k.shape[2], device=q.device)
     end, results = k.shape[2] - q.shape[1], []
     for some in q.transpose(1, 2).split(_QUERIES_AT_ONCE, dim=2):
@@ -330,21 +300,18 @@ def _prefill(
             visible = visible & group.is_key[..., seen]
         if (chunks := group.chunks) is not None:
             visible = visible & (chunks[..., begin:end, None] == chunks[..., None, seen])
-        results.append(_dense(some, k[:, :, seen], v[:, :, seen], visible, logits))
+        results.append(_dense(layer, params, some, (k[:, :, seen], v[:, :, seen]), visible))
     outs, sums = zip(*results, strict=True)
-    lse = torch.cat(sums, dim=2).transpose(1, 2) if logits.returns_lse else None
+    lse = None if params.lse is None else torch.cat(sums, dim=2).transpose(1, 2)
     return torch.cat(outs, dim=2).transpose(1, 2), lse
 
 
 def _dense(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    visible: torch.Tensor | None,
-    logits: _Logits,
+    layer: PlanParams, params: RunParams, q: torch.Tensor, kv: Pools, visible: torch.Tensor | None
 ) -> _Result:
-    """All are `[rows, heads, tokens, dim]`."""
-    scale, soft_cap, sinks, returns_lse = logits
+    """Q, K and V are `[rows, heads, tokens, dim]`."""
+    (k, v), scale, soft_cap = kv, params.sm_scale, layer.spec.soft_cap
+    sinks, returns_lse = params.sinks, params.lse is not None
     group = q.shape[1] // k.shape[1]
     if soft_cap is None and sinks is None and not returns_lse:
         with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else nullcontext():
@@ -366,5 +333,5 @@ def _dense(
         return out.to(q.dtype), None
     lse = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
-        out = out * torch.sigmoid(lse - sinks)
+        out = out * torch.sigmoid(lse - sinks.reshape(q.shape[1], -1, 1))
     return out.to(q.dtype), lse * math.log2(math.e) if returns_lse else None

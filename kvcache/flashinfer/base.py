@@ -17,7 +17,7 @@ from slotwise.kvcache import transfer
 from slotwise.kvcache.attention.backend import count_multiprocessors
 from slotwise.kvcache.attention.batch import FirstLayer
 from slotwise.kvcache.attention.plan_layout import is_checked
-from slotwise.kvcache.attention.spec import Layer
+from slotwise.kvcache.attention.spec import PlanParams
 
 Options = dict[str, Any]
 Arrays = Sequence[Any]  # any `qo_indptr`, then the pages' indptr, indices and lengths
@@ -88,7 +88,9 @@ class DevicePlanMixin(ABC):
         self._store_arrays(arrays)
         return self._plan_on_device()
 
-    def _set_up(self, upstream: Callable[[], None], options: Options, layer: Layer | None) -> None:
+    def _set_up(
+        self, upstream: Callable[[], None], options: Options, layer: PlanParams | None
+    ) -> None:
         """Run FlashInfer's `plan`: for our kernel if there is a `layer`, or else for its own."""
         fields = vars(self)
         before = fields.copy()
@@ -108,7 +110,7 @@ class DevicePlanMixin(ABC):
             fields.update(before)
             raise
 
-    def _supported_layer(self, options: Options) -> Layer | None:
+    def _supported_layer(self, options: Options) -> PlanParams | None:
         """The layer that the options describe, or None if we cannot plan for it."""
         if not self._may_plan or not options.keys() <= self._DEFAULTS.keys():
             return None
@@ -160,15 +162,15 @@ class DevicePlanMixin(ABC):
         return [options.pop(name) for name in self._ARRAYS]
 
     @abstractmethod
-    def _layer_of(self, options: Options) -> Layer | None:
+    def _layer_of(self, options: Options) -> PlanParams | None:
         """The layer that the options describe, or None if its shape or dtypes are not ours."""
 
     @abstractmethod
-    def _kernel_fields(self, layer: Layer) -> Options:
+    def _kernel_fields(self, layer: PlanParams) -> Options:
         """The fields that make FlashInfer's `plan` choose the kernel that we plan for."""
 
     @abstractmethod
-    def _dummy_arguments(self, options: Options, layer: Layer) -> Options:
+    def _dummy_arguments(self, options: Options, layer: PlanParams) -> Options:
         """The arguments for one short request. They are on the host, so `plan` does not sync."""
 
     @abstractmethod

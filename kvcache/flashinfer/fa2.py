@@ -19,7 +19,7 @@ from slotwise.kvcache.attention.plan_layout import (
     most_qo_tiles,
     work_item_budget,
 )
-from slotwise.kvcache.attention.spec import Layer, LayerSpec
+from slotwise.kvcache.attention.spec import LayerSpec, PlanParams
 from slotwise.kvcache.checks import whole_number
 from slotwise.kvcache.flashinfer.base import (
     HALF_DTYPES,
@@ -56,7 +56,7 @@ class _Fa2PlanMixin(DevicePlanMixin):
 
     def _fa2_layer(
         self, options: Options, head_dim: int, v_head_dim: int | None, causal: bool
-    ) -> Layer | None:
+    ) -> PlanParams | None:
         dtype_of = flashinfer.utils.canonicalize_torch_dtype
         dtype = dtype_of(options["q_data_type"] or options.get("data_type"))
         kv_dtype = dtype_of(options["kv_data_type"] or options.get("data_type") or dtype)
@@ -70,13 +70,13 @@ class _Fa2PlanMixin(DevicePlanMixin):
             and options["fixed_split_size"] in (None, -1)
             and not fa2.refusal(spec)
         )
-        layer = Layer(spec, heads, page_size, dtype, kv_dtype, self._kv_layout, bool(causal))
+        layer = PlanParams(spec, heads, page_size, dtype, kv_dtype, self._kv_layout, bool(causal))
         return layer if is_ours else None
 
-    def _kernel_fields(self, layer: Layer) -> Options:
+    def _kernel_fields(self, layer: PlanParams) -> Options:
         return {"_backend": "fa2", "_requested_backend": "fa2"}
 
-    def _dummy_arguments(self, options: Options, layer: Layer) -> Options:
+    def _dummy_arguments(self, options: Options, layer: PlanParams) -> Options:
         queries = options.get("q_len_per_req", 1)
         indptr, last_page_len = host_csr(np.array([queries]), layer.page_size)
         arrays = torch.tensor([0, 1]).to(indptr), indptr, indptr.new_zeros(queries), last_page_len
@@ -154,7 +154,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_Fa2PlanMixin, _Decode):
     begin_forward = plan
     run_return_lse = functools.partialmethod(run, return_lse=True)
 
-    def _layer_of(self, options: Options) -> Layer | None:
+    def _layer_of(self, options: Options) -> PlanParams | None:
         needs_tensor_cores = (
             whole_number("q_len_per_req", options["q_len_per_req"], 1) > 1
             or options["disable_split_kv"]
@@ -164,7 +164,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_Fa2PlanMixin, _Decode):
             return None  # FlashInfer refuses it.
         return self._fa2_layer(options, options["head_dim"], None, causal=True)
 
-    def _kernel_fields(self, layer: Layer) -> Options:
+    def _kernel_fields(self, layer: PlanParams) -> Options:
         # The CUDA-core kernel has a schedule of another kind.
         return super()._kernel_fields(layer) | {"_use_tensor_cores": True}
 
@@ -236,7 +236,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Fa2PlanMixin, RaggedDevicePlanMixin, 
     begin_forward = plan
     run_return_lse = functools.partialmethod(run, return_lse=True)
 
-    def _layer_of(self, options: Options) -> Layer | None:
+    def _layer_of(self, options: Options) -> PlanParams | None:
         if self._use_cuda_graph and self._custom_mask_buf is not None:
             return None  # FlashInfer then applies it, even if the plan has no mask.
         sizes = options["head_dim_qk"], options["head_dim_vo"]

@@ -15,7 +15,7 @@ from slotwise.kvcache.attention.plan_layout import (
     mla_plan_info,
 )
 from slotwise.kvcache.attention.self_test import failure
-from slotwise.kvcache.attention.spec import Layer, LayerSpec
+from slotwise.kvcache.attention.spec import LayerSpec, PlanParams
 from slotwise.kvcache.checks import whole_number
 from slotwise.kvcache.flashinfer.base import (
     HALF_DTYPES,
@@ -33,7 +33,7 @@ _DENSE = "cum_seq_lens_q", "block_tables", "seq_lens", "max_q_len"
 
 
 @functools.cache
-def _runs_on_fa3(layer: Layer, device: torch.device) -> bool:
+def _runs_on_fa3(layer: PlanParams, device: torch.device) -> bool:
     if not mla.takes_fa3(layer, device):
         return False
     with torch.cuda.device(device):
@@ -88,7 +88,7 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanMixin, _Mla):
     def _accepts_arrays(self, arrays: Arrays) -> bool:
         return super()._accepts_arrays(arrays) and all(array.is_contiguous() for array in arrays)
 
-    def _layer_of(self, options: Options) -> Layer | None:
+    def _layer_of(self, options: Options) -> PlanParams | None:
         latent, rotary = options["head_dim_ckv"], options["head_dim_kpe"]
         heads = whole_number("num_heads", options["num_heads"], 1, mla.MAX_HEADS)
         page_size = whole_number("page_size", options["page_size"], 1)
@@ -105,15 +105,15 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanMixin, _Mla):
             and not options.get("enable_pdl")
         )
         spec = LayerSpec(1, latent + rotary, v_head_dim=latent, latent=True)
-        layer = Layer(spec, heads, page_size, dtype, kv_dtype, "NHD", bool(options["causal"]))
+        layer = PlanParams(spec, heads, page_size, dtype, kv_dtype, "NHD", bool(options["causal"]))
         return layer if is_ours else None
 
-    def _kernel_fields(self, layer: Layer) -> Options:
+    def _kernel_fields(self, layer: PlanParams) -> Options:
         is_fa3 = self._user_backend == "auto" and _runs_on_fa3(layer, self.device)
         named = vars(_Mla(self._float_workspace_buffer, backend="fa3" if is_fa3 else "fa2"))
         return {name: named[name] for name in ("_backend", "_backend_type") if name in named}
 
-    def _dummy_arguments(self, options: Options, layer: Layer) -> Options:
+    def _dummy_arguments(self, options: Options, layer: PlanParams) -> Options:
         values = [0, 1], [0, 1], [0], [1]
         arrays = [torch.tensor(each, dtype=torch.int32, device="cpu") for each in values]
         if options["metadata"]:

@@ -43,7 +43,7 @@ from slotwise.kvcache import (
 )
 from slotwise.kvcache.attention.fa2 import schedule_in
 from slotwise.kvcache.attention.plan_layout import fa2_plan_info, mla_plan_info
-from slotwise.kvcache.attention.spec import Layer
+from slotwise.kvcache.attention.spec import PlanParams
 
 
 def compile_launches(capability, workload):
@@ -161,7 +161,7 @@ def plan():
         (16, 64, 32, 9, 33),
         (37, 900, 3, 1, 1),
     ):
-        layer = Layer(
+        layer = PlanParams(
             LayerSpec(1, 128, window), heads, rows, torch.half, torch.half, "NHD", rows > 16
         )
         csr = [array[rows % 2 :] for array in empty_csr(rows + rows % 2, 64, "cpu")]

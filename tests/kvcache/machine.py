@@ -94,7 +94,7 @@ class Modelled:
                 assert skipped <= first_key(spec, start)
                 assert skipped % (spec.chunk or 1) == 0
         for batch in step._batches:
-            lengths = batch.metadata.lengths().cpu().numpy()
+            lengths = batch.csr.lengths().cpu().numpy()
             assert (
                 lengths == batch.lengths_cpu if batch.exact else lengths <= batch.lengths_cpu
             ).all()

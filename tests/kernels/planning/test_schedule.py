@@ -8,7 +8,7 @@ from slotwise.kernels.planning import schedule as schedule_kernel
 from slotwise.kernels.planning.schedule import Schedule, write_schedule, write_schedule_torch
 from slotwise.kvcache.attention import plan_layout
 from slotwise.kvcache.attention.plan_layout import cta_tile_q, fa2_plan_info, most_qo_tiles
-from slotwise.kvcache.attention.spec import Layer, LayerSpec
+from slotwise.kvcache.attention.spec import LayerSpec, PlanParams
 from tests.conftest import EMULATED
 from tests.kernels.planning.planners import (
     PlanRequest,
@@ -249,7 +249,7 @@ def test_our_own_layout_has_flashinfers_tile_and_room_for_its_schedule():
             sum(request.queries),
             LayerSpec(request.kv_heads, request.head_dim),
         )
-        layer = Layer(spec, request.qo_heads, request.page_size, torch.half, torch.half, "NHD")
+        layer = PlanParams(spec, request.qo_heads, request.page_size, torch.half, torch.half, "NHD")
         theirs = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8)
         expected = schedule_entries(theirs, real_plan(request, theirs), batch)
 

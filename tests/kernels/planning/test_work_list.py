@@ -11,7 +11,7 @@ from slotwise.kernels.planning import work_list
 from slotwise.kernels.planning.work_list import WorkList, write_work_list, write_work_list_torch
 from slotwise.kvcache.attention.backend import host_csr
 from slotwise.kvcache.attention.plan_layout import mla_cluster_size, mla_plan_info
-from slotwise.kvcache.attention.spec import Layer, LayerSpec
+from slotwise.kvcache.attention.spec import LayerSpec, PlanParams
 from tests.kernels.planning.planners import running_total
 
 PAGE = 16
@@ -22,7 +22,7 @@ def planned(write, lengths, queries, heads, multiprocessors, device="cpu", **opt
     """`queries` is one count for all rows, or one for each."""
     queries = np.broadcast_to(queries, len(lengths)).tolist()
     sizes = len(lengths), options.get("num_tokens", sum(queries))
-    layer = Layer(LATENT, heads, PAGE, torch.half, torch.half, "NHD")
+    layer = PlanParams(LATENT, heads, PAGE, torch.half, torch.half, "NHD")
     info, size = mla_plan_info(layer, *sizes, mla_cluster_size(heads, *sizes), multiprocessors)
     workspace = torch.full((size,), 0x25, dtype=torch.uint8, device=device)
     work = WorkList(workspace, info, sizes[1], heads, options.get("causal", True))

@@ -80,7 +80,7 @@ def test_decode_matches_a_freshly_planned_wrapper(flashinfer, device, decode, dr
         fresh = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             scratch, use_tensor_cores=True, backend="fa2"
         )
-        csr, shape = step._batches[0].metadata.arrays, (HEADS, KV_HEADS, HEAD_DIM, 16)
+        csr, shape = step._batches[0].csr.arrays, (HEADS, KV_HEADS, HEAD_DIM, 16)
         fresh.plan(*csr, *shape, q_data_type=cache.dtype, q_len_per_req=drafts)
         expected = fresh.run(layers.q, cache.layer_pages(0))
         assert_rows_close(out, expected)

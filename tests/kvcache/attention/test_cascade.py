@@ -7,7 +7,7 @@ import torch
 
 from slotwise.kvcache import DecodeGraph, LayerSpec, PagedAttention
 from slotwise.kvcache.attention import backend, cascade, selector, self_test
-from slotwise.kvcache.attention.spec import Layer
+from slotwise.kvcache.attention.spec import PlanParams
 from tests.kvcache.attention.test_fall_backs import decode_twice
 from tests.kvcache.flashinfer_harness import FP8, Layers, capture_own_graph, flashinfer_cache, load
 from tests.kvcache.own_engine import LATENT, Engine, run_mixed_batch
@@ -225,7 +225,7 @@ def test_a_fault_falls_back_to_plain_decoding(device, monkeypatch, fault):
 @pytest.mark.usefixtures("flashinfer")
 @pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8], ids=str)
 def test_it_uses_at_most_half_the_self_tests_tolerance(device, kv_dtype):
-    layer = Layer(LayerSpec(2, 64), 6, 16, torch.bfloat16, kv_dtype, "NHD")
+    layer = PlanParams(LayerSpec(2, 64), 6, 16, torch.bfloat16, kv_dtype, "NHD")
     resources = backend.Resources(torch.empty(0, device=device).device, "triton")
     _, errors = zip(*self_test.errors(cascade.CascadeBackend, layer, resources), strict=True)
     print(f"Cascade, {kv_dtype}: {max(errors):.4f}")

@@ -10,7 +10,7 @@ from slotwise.kernels.planning.schedule import write_schedule
 from slotwise.kvcache import DecodeGraph, FlashInferKvMetadata, LayerSpec, paged_attention
 from slotwise.kvcache.attention import fa2, selector, self_test
 from slotwise.kvcache.attention.backend import FlashInferBackend, Resources, load_flashinfer
-from slotwise.kvcache.attention.spec import Layer
+from slotwise.kvcache.attention.spec import PlanParams
 from tests.kvcache.flashinfer_harness import FP8, Layers, flashinfer_cache, load
 from tests.kvcache.reference import assert_attends
 
@@ -141,9 +141,11 @@ def test_a_failed_build_keeps_the_compilers_message(device, monkeypatch):
 
 def test_flashinfers_own_plan_is_checked_too(device, monkeypatch):
     run = FlashInferBackend.run
-    monkeypatch.setattr(
-        FlashInferBackend, "run", lambda self, batch, q, *rest: run(self, batch, q * 1.1, *rest)
-    )
+
+    def run_with_larger_queries(self, batch, params, out):
+        return run(self, batch, params._replace(q=params.q * 1.1), out)
+
+    monkeypatch.setattr(FlashInferBackend, "run", run_with_larger_queries)
     decode_twice(flashinfer_cache(device), r"flashinfer-each \(it differs from torch", ["torch"])
 
 
@@ -164,7 +166,7 @@ def test_a_sound_backend_uses_at_most_half_its_tolerance(
     device, backend_type, dtype, kv_dtype, window, soft_cap
 ):
     """Run with -s to see the errors."""
-    layer = Layer(LayerSpec(2, 64, window, soft_cap), 6, 16, dtype, kv_dtype, "NHD")
+    layer = PlanParams(LayerSpec(2, 64, window, soft_cap), 6, 16, dtype, kv_dtype, "NHD")
     resources = Resources(torch.empty(0, device=device).device, "triton")
     _, errors = zip(*self_test.errors(backend_type, layer, resources), strict=True)
     print(f"{backend_type.__name__}, {dtype}, {kv_dtype}, {window=}: {max(errors):.4f}")
@@ -191,7 +193,7 @@ def test_running_out_of_memory_condemns_no_backend(device, monkeypatch):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(fa2.Fa2Backend, "_prepare", prepare)
+        patch.setattr(fa2.Fa2Backend, "_plan", prepare)
         with pytest.raises(torch.OutOfMemoryError):
             layers(step)
     layers.check(layers(step), [1])
@@ -213,7 +215,7 @@ def test_fa2_loses_keys_beyond_its_schedule(device, monkeypatch):
     layers = Layers(cache)
     load(cache, {1: 10})
     layers(cache.decode_step())
-    monkeypatch.setattr(fa2.Fa2Backend, "_prepare", write_nothing)
+    monkeypatch.setattr(fa2.Fa2Backend, "_plan", write_nothing)
     load(cache, {1: 116})
     layers.check(layers(cache.decode_step()), [1])
     with pytest.raises(AssertionError, match="exceed"):

@@ -9,7 +9,7 @@ import torch
 from slotwise.kvcache import LayerSpec
 from slotwise.kvcache.attention import fa2, mla, plan_layout, selector
 from slotwise.kvcache.attention.batch import AttentionMetadata
-from slotwise.kvcache.attention.spec import Layer
+from slotwise.kvcache.attention.spec import PlanParams
 from tests.kvcache.flashinfer_harness import FP8
 from tests.kvcache.own_engine import LATENT, Engine, decode_in_a_graph, run_mixed_batch
 
@@ -102,11 +102,11 @@ class TestTheRule:
         ],
     )
     def test_fa3_never_serves_after_a_failed_self_test(self, device, monkeypatch, fault, reason):
-        def run(backend, batch, q, pools, scales, out, lse):
-            fa2.HostFa2Backend._run(backend, batch, q, pools, scales, out, lse)
-            fault(self, out, pools)
+        def run(backend, batch, params, out):
+            fa2.HostFa2Backend._forward(backend, batch, params, out)
+            fault(self, out, params.pools)
 
-        monkeypatch.setattr(fa2.Fa3Backend, "_run", run)
+        monkeypatch.setattr(fa2.Fa3Backend, "_forward", run)
         with pytest.warns(UserWarning, match=f"with {FA2}, not {FA3} .*{reason}"):
             assert prefill(device) == [FA2]
 
@@ -123,7 +123,7 @@ class TestTheRule:
 @pytest.mark.parametrize(("heads", "most_rows"), [(32, 2048), (128, 1024)])
 def test_fa3_gets_no_batch_that_is_too_large_for_its_plan(heads, most_rows):
     def suits(rows):
-        layer = Layer(LayerSpec(8, 128), heads, 16, torch.bfloat16, torch.bfloat16, "NHD")
+        layer = PlanParams(LayerSpec(8, 128), heads, 16, torch.bfloat16, torch.bfloat16, "NHD")
         batch = AttentionMetadata(
             None, None, 128 * np.arange(rows + 1), np.full(rows, 128), is_prefill=True
         )

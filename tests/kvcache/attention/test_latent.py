@@ -7,7 +7,7 @@ from slotwise.kernels.planning.work_list import write_work_list
 from slotwise.kvcache import LayerSpec
 from slotwise.kvcache.attention import mla, selector, self_test
 from slotwise.kvcache.attention.backend import Resources, load_flashinfer
-from slotwise.kvcache.attention.spec import Layer
+from slotwise.kvcache.attention.spec import PlanParams
 from tests.kvcache.own_engine import LATENT, Engine, decode_in_a_graph, run_mixed_batch
 
 pytestmark = pytest.mark.usefixtures("flashinfer")
@@ -49,7 +49,7 @@ def test_an_unknown_release_is_planned_through_public_calls(device, monkeypatch)
 @pytest.mark.parametrize("backend_type", [mla.MlaBackend, mla.HostMlaBackend])
 def test_a_sound_backend_uses_at_most_half_its_tolerance(device, backend_type):
     spec = LayerSpec(1, 576, v_head_dim=512, latent=True)
-    layer = Layer(spec, 4, 16, torch.bfloat16, torch.bfloat16, "NHD")
+    layer = PlanParams(spec, 4, 16, torch.bfloat16, torch.bfloat16, "NHD")
     resources = Resources(torch.empty(0, device=device).device, "triton")
     _, errors = zip(*self_test.errors(backend_type, layer, resources), strict=True)
     print(f"latent {backend_type.__name__}: {max(errors):.4f}")

@@ -158,7 +158,7 @@ class TestOnFlashInfer(Scenes):
 
     def schedules(self, engine):
         (batch,), attention = engine.attention._batches, engine.attention
-        return batch.plans[attention._selector.select(batch, attention._layer)]
+        return batch.plans[attention._selector.select(batch, attention._layer)[1]]
 
     @pytest.mark.parametrize(("longest", "tile"), [(1, 16), (5, 16), (6, 64), (21, 64), (22, 128)])
     def test_the_tile_follows_max_query_len(self, device, longest, tile):

@@ -10,7 +10,7 @@ import torch
 from slotwise.kvcache.attention import selector
 from slotwise.kvcache.attention.backend import load_flashinfer
 from slotwise.kvcache.attention.batch import AttentionMetadata
-from slotwise.kvcache.attention.spec import Layer, LayerSpec
+from slotwise.kvcache.attention.spec import LayerSpec, PlanParams
 from tests.kvcache.flashinfer_harness import Layers, flashinfer_cache, load
 from tests.kvcache.own_engine import Engine
 
@@ -105,7 +105,7 @@ def test_a_plan_outlives_its_upload(device, counting):
     [(4096, 1, 2**20 - 15, "keys"), (1, 2**20, 2**20, "numbers in a batch's queries")],
 )
 def test_a_batch_past_32_bits_is_kept_from_flashinfer(rows, queries, keys, reason):
-    layer = Layer(LayerSpec(8, 128), 32, 16, torch.bfloat16, torch.bfloat16, "NHD")
+    layer = PlanParams(LayerSpec(8, 128), 32, 16, torch.bfloat16, torch.bfloat16, "NHD")
     batch = AttentionMetadata(None, None, np.arange(rows + 1) * queries, np.full(rows, keys))
     assert reason in selector.refusal(layer, batch)
 
