@@ -89,10 +89,10 @@ class ModelWatch:
         try:
             if hooks:
                 with lock_of(self._model.config):
-                    advanced = run_watching_hooks(hooks, step, compares_values)
+                    advanced = _run_watching_hooks(hooks, step, compares_values)
             else:
                 advanced = step()
-        except HookIntervened:
+        except _HookIntervened:
             self._restart()
             self._hooks_intervene = self.must_read = True
             return self.run_step(step)
@@ -391,14 +391,14 @@ def _digest(*parts: object) -> bytes:
 # Hooks
 
 
-class HookIntervened(Exception):
+class _HookIntervened(Exception):
     """A hook has changed its module's inputs or outputs."""
 
 
-def run_watching_hooks(
+def _run_watching_hooks(
     dictionaries: Iterable[dict], work: Callable[[], Result], compares_values: bool
 ) -> Result:
-    """Calls `work`, and raises HookIntervened as soon as one of these hooks changes a tensor.
+    """Calls `work`, and raises _HookIntervened as soon as one of these hooks changes a tensor.
 
     Comparing values waits for the device, but it also shows a write through `.data`.
     """
@@ -432,7 +432,7 @@ class _WatchedHook(NamedTuple):
         is_replaced = result is not None and result is not arguments[-1]
         is_written = _versions(_tensors_in(arguments)) != versions
         if is_replaced or is_written or not all(torch.equal(*pair) for pair in copies):
-            raise HookIntervened
+            raise _HookIntervened
         return result
 
 

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
@@ -65,6 +66,7 @@ class Attention:
         return v.new_zeros(*q.shape[:-1], v.shape[-1])
 
 
+@dataclass(eq=False)
 class StepAttention(Attention):
     """Serves one forward pass from one step. It tells the layers apart by the order of their calls.
 
@@ -72,26 +74,20 @@ class StepAttention(Attention):
     attended from, and its output is zero.
     """
 
-    def __init__(
-        self,
-        step: Step,
-        layers: Sequence[LayerSpec],
-        expansions: Sequence[Expansion | None],
-        dtype: torch.dtype,
-        real_tokens: Tensor | None = None,
-    ) -> None:
-        self._step = step
-        self._layers = layers
-        self._expansions = expansions
-        self._dtype = dtype
-        self._real_tokens = real_tokens
+    step: Step
+    layers: Sequence[LayerSpec]
+    expansions: Sequence[Expansion | None]
+    dtype: torch.dtype
+    real_tokens: Tensor | None = None
+
+    def __post_init__(self) -> None:
         self._layer = 0
-        self._is_partly_mla = None in expansions and any(expansions)
+        self._is_partly_mla = None in self.expansions and any(self.expansions)
         self._latent: Tensor  # `update` sets it for the `attend` that follows.
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int) -> tuple[Tensor, Tensor]:
         # A compiled layer that read its own index could not share its code with the others.
-        if self._expansions[self._layer if self._is_partly_mla else 0] is None:
+        if self.expansions[self._layer if self._is_partly_mla else 0] is None:
             return keys, values
         latent = torch.cat([keys, values], -1).transpose(1, 2)
         if torch.compiler.is_compiling():
@@ -103,7 +99,7 @@ class StepAttention(Attention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -> Tensor:
         layer, scale = self._layer, args.scale
-        spec, expansion = self._layers[layer], self._expansions[layer]
+        spec, expansion = self.layers[layer], self.expansions[layer]
         if (spec.window, spec.chunk) not in args.masks or spec.soft_cap != args.soft_cap:
             raise UnsupportedFeature("a window, chunk or soft cap that changes between passes")
         stores = spec.shares_kv_with is None
@@ -114,33 +110,29 @@ class StepAttention(Attention):
         queries = self._pack(q)
         if expansion is None:
             keys, values = (self._pack(k), self._pack(v)) if stores else (None, None)
-            out = self._step.attend(layer, queries, keys, values, scale, sinks=args.sinks)
+            out = self.step.attend(layer, queries, keys, values, scale, sinks=args.sinks)
         else:
             w_uk, w_uv = expansion.matrices(queries.shape[1], like=queries)
             scale = q.shape[-1] ** -0.5 if scale is None else scale
-            queries = absorb_into_queries(queries, w_uk).to(self._dtype)
+            queries = absorb_into_queries(queries, w_uk).to(self.dtype)
             latent = self._pack(self._latent)
-            out = self._step.attend(layer, queries, latent, None, scale, sinks=args.sinks)
+            out = self.step.attend(layer, queries, latent, None, scale, sinks=args.sinks)
             out = expand_output(out, w_uv)
         self._layer += 1
         rows, tokens = q.shape[:2]
-        if self._real_tokens is not None:
+        if self.real_tokens is not None:
             padded = out.new_zeros(rows * tokens, *out.shape[1:])
-            out = padded.index_copy_(0, self._real_tokens, out)
+            out = padded.index_copy_(0, self.real_tokens, out)
         return out.view(rows, tokens, *out.shape[1:]).to(v.dtype)
 
     def _pack(self, states: Tensor) -> Tensor:
         # Under autocast, states come in another dtype than the model's.
-        states = states.flatten(0, 1).to(self._dtype)
-        return states if self._real_tokens is None else states[self._real_tokens]
+        states = states.flatten(0, 1).to(self.dtype)
+        return states if self.real_tokens is None else states[self.real_tokens]
 
 
-class _Pass(NamedTuple):
-    attention: Attention
-    mask_check: MaskCheck
-
-
-_pass: ContextVar[_Pass | None] = ContextVar("paged forward pass", default=None)
+_attention_of_pass: ContextVar[Attention | None] = ContextVar("attention", default=None)
+_mask_check: ContextVar[MaskCheck | None] = ContextVar("mask check", default=None)
 _locks: dict[int, threading.RLock] = {}  # by the id of a config, because configs compare by value
 _stock_names: dict[str, str] = {}  # by the name of our implementation that wraps each
 
@@ -160,7 +152,8 @@ def run_paged(
     linears: the result of `find_cpu_linears`.
     """
     context = copy_context()
-    context.run(_pass.set, _Pass(attention, mask_check))
+    context.run(_attention_of_pass.set, attention)
+    context.run(_mask_check.set, mask_check)
     with lock_of(config):
         name = _register(config.get_text_config(decoder=True)._attn_implementation)
         patches = implementation_patches(config, name, experts) + linear_patches(linears)
@@ -177,9 +170,8 @@ def implementation_patches(
 
 
 def current_attention() -> Attention | None:
-    """It is None outside `run_paged`."""
-    current = _pass.get()
-    return current.attention if current else None
+    """Returns None outside `run_paged`."""
+    return _attention_of_pass.get()
 
 
 def lock_of(config: PreTrainedConfig) -> threading.RLock:
@@ -230,8 +222,8 @@ def _register(implementation: str | None) -> str:
 
 
 def _mask(stock: str, /, **arguments: Any) -> object:
-    if current := _pass.get():
-        return mask_kind(arguments, current.mask_check)
+    if check := _mask_check.get():
+        return mask_kind(arguments, check)
     stock_mask = AttentionMaskInterface().get(stock)
     return stock_mask and stock_mask(**arguments)
 
@@ -244,8 +236,8 @@ def _attention(stock: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> t
         q, k, v, (scale, masks, soft_cap, sinks, _) = _parse_call(None, *args, **kwargs)
         windows, chunks = [m.window or 0 for m in masks], [m.chunk or 0 for m in masks]
         return _attend_op(q, k, v, scale, windows, chunks, soft_cap, sinks, _ORDER), None
-    if current := _pass.get():
-        return current.attention.attend(*_parse_call((module, kwargs), *args, **kwargs)), None
+    if attention := current_attention():
+        return attention.attend(*_parse_call((module, kwargs), *args, **kwargs)), None
     return ALL_ATTENTION_FUNCTIONS.get(stock, eager_attention_of(module))(module, *args, **kwargs)
 
 

@@ -51,14 +51,8 @@ from slotwise.serving.hf.recurrent import (
 )
 from slotwise.serving.hf.rope import MAX_CONTEXT
 
-_ATTENDING = {
-    "full_attention",
-    "sliding_attention",
-    "chunked_attention",
-    "hybrid",
-    "hybrid_sliding",
-}
-_NOT_ATTENDING = {"linear_attention", "conv", "mlp", "moe"}
+_PAGED = {"full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding"}
+_NOT_PAGED = {"linear_attention", "conv", "mlp", "moe"}
 _SPARSE = {"indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention"}
 _BYPASS = "attention that bypasses transformers' AttentionInterface"
 _TRANSFORMED = "keys or values that are transformed after they are cached"
@@ -155,9 +149,9 @@ def _check_config(model: Any) -> None:
     layer_types = set(getattr(config, "layer_types", None) or ())
     if layer_types & _SPARSE:
         raise UnsupportedFeature("sparse attention (layers with an indexer)")
-    if others := layer_types - _ATTENDING - _NOT_ATTENDING:
+    if others := layer_types - _PAGED - _NOT_PAGED:
         raise UnsupportedFeature(f"{' or '.join(sorted(others))} layers")
-    if layer_types and not layer_types & _ATTENDING:
+    if layer_types and not layer_types & _PAGED:
         raise UnsupportedFeature("recurrent state with no attention", "there is nothing to page")
     if getattr(config, "alibi", False):
         raise UnsupportedFeature("ALiBi")
@@ -184,12 +178,6 @@ def _signature(model: PreTrainedModel, expansions: Sequence[Expansion | None]) -
 # Dummy runs
 
 
-class _ModuleCall(NamedTuple):
-    module: nn.Module
-    args: tuple
-    kwargs: dict[str, Any]
-
-
 class _DummyAttention(Attention):
     """Attends in plain torch, over one row of tokens whose `positions` may be in any order."""
 
@@ -208,13 +196,13 @@ def _dummy_run(
     model: PreTrainedModel,
     attention: _DummyAttention,
     cache: Cache | None,
-    on_return: Callable[[_ModuleCall], None] | None = None,
+    on_return: Callable[[partial], None] | None = None,
 ) -> list[Tensor]:
-    """Returns the logits, and then `attention.inputs`. `on_return` is told of each module."""
+    """Returns the logits, and then `attention.inputs`. `on_return` gets each module's call."""
 
     def hook(module: nn.Module, args: tuple, kwargs: dict[str, Any], _: Any) -> None:
         if on_return and current_attention() is attention:
-            on_return(_ModuleCall(module, args, kwargs))
+            on_return(partial(module, *args, **kwargs))
 
     forward = partial(_dummy_logits, model, attention.positions, cache)
     with ExitStack() as hooks:
@@ -233,7 +221,7 @@ def _dummy_positions(model: PreTrainedModel) -> Tensor:
 
 
 def _dummy_logits(model: PreTrainedModel, positions: Tensor, cache: Cache | None) -> Tensor:
-    """They are in order of position. The tokens avoid the special ones at the vocabulary's ends."""
+    """Returns logits in order of position. The tokens avoid the vocabulary's reserved ends."""
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     inputs: dict[str, Any] = {"input_ids": (vocabulary // 3 + positions[None]) % vocabulary}
     if takes(model, "position_ids"):
@@ -314,7 +302,7 @@ class _LayerSpecRecorder(_DummyAttention):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(_dummy_positions(model))
         self._model = model
-        self.calls: list[_ModuleCall] = []  # the modules that have returned since the last `update`
+        self.calls: list[Any] = []  # the calls of modules that returned since the last `update`
         self.pending: list[_CachedKv] = []  # cached, and not yet attended to
         self.outputs: _Pairs = []
         self.cached: list[_CachedKv] = []  # These three have an entry for each layer.
@@ -370,7 +358,7 @@ class _LayerSpecRecorder(_DummyAttention):
     def _find_expansion(self, cached: _CachedKv, k: Tensor, v: Tensor) -> Expansion:
         """Finds the outermost module that was given the latent, and checks that it is linear."""
         latent, rotary, heads = cached.keys, cached.values, k.shape[2]
-        readers = [call.module for call in self.calls if call.args and call.args[0] is latent]
+        readers = [call.func for call in self.calls if call.args and call.args[0] is latent]
         if not readers or (latent.shape[1], rotary.shape[1], v.shape[2]) != (1, 1, heads):
             raise UnsupportedFeature(_TRANSFORMED)
         module, v_dim = readers[-1], v.shape[-1]
@@ -509,25 +497,25 @@ def _find_mixers(model: PreTrainedModel) -> list[Mixer]:
     counts = {index: 0 for index, layer in enumerate(cache.layers) if is_recurrent(layer)}
     if not counts:
         return []
-    found: list[tuple[_ModuleCall, int]] = []
+    found: list[tuple[Any, int]] = []
 
-    def note_new_state(call: _ModuleCall) -> None:
-        if any(each is cache for each in (*call.args, *call.kwargs.values())):
+    def note_new_state(call: partial) -> None:
+        if any(each is cache for each in (*call.args, *call.keywords.values())):
             for index, before in counts.items():
                 counts[index] = len(states_in(cache.layers[index]))
                 if counts[index] > before:
                     found.append((call, index))
 
     _dummy_run(model, attention, cache, note_new_state)
-    if len({call.module for call, _ in found}) < len(found):
+    if len({call.func for call, _ in found}) < len(found):
         raise UnsupportedFeature("packing tokens for recurrent layers that share a module")
     return [
-        Mixer(call.module, index, cache.layers[index], _resumes(model, call, cache, index))
+        Mixer(call.func, index, cache.layers[index], _resumes(model, call, cache, index))
         for call, index in found
     ]
 
 
-def _resumes(model: PreTrainedModel, call: _ModuleCall, cache: Cache, layer_idx: int) -> bool:
+def _resumes(model: PreTrainedModel, call: partial, cache: Cache, layer_idx: int) -> bool:
     """Whether a chunk of tokens continues from every earlier state. NaN shows it in any dtype."""
     sample = cache.layers[layer_idx]
     is_read = []
@@ -535,7 +523,7 @@ def _resumes(model: PreTrainedModel, call: _ModuleCall, cache: Cache, layer_idx:
         states = {key: state.clone() for key, state in states_in(sample).items()}
         states[poisoned] = states[poisoned] * torch.nan
         cache.layers[layer_idx] = with_states(sample, states)
-        out: Any = _run_in_eval_mode(model, partial(call.module, *call.args, **call.kwargs))
+        out: Any = _run_in_eval_mode(model, call)
         parts = out if isinstance(out, tuple) else (out,)
         is_read.append(any(part is not None and part.isnan().any() for part in parts))
     cache.layers[layer_idx] = sample
