@@ -38,6 +38,8 @@ StepOutputs = tuple[list[StepArrays], list[AttentionMetadata]]
 
 @dataclass(frozen=True)
 class KvSlot:
+    """A request's row of the page table, like vLLM's `req_index`. It is no slot mapping entry."""
+
     request_id: int
     kv_cache_idx: int
     position: int  # tokens committed
@@ -87,9 +89,14 @@ class PageAllocator:
     # Steps
 
     def decode(self, tokens_per_row: int, stall: bool = False) -> StepOutputs:
-        """Advance the rows of `set_decoding`. With `stall`, a row without room is left idle."""
+        """Advance the rows of `set_decoding`. With `stall`, a row without room is left idle.
+
+        `PagedKvCache.decode_step` wraps the result in a `Step`. A graph makes the same launches
+        through `decode_for_graph` and `replay`.
+        """
         rows, bounds = self.num_decode_rows(), self.bounds
         arrays, slots = self._rows.arrays(rows, tokens_per_row), self._rows.slots_cpu[:rows]
+        # If the bounds say that the step may not fit, this syncs, and raises if it really does not.
         lengths = bounds.lengths_after(slots, tokens_per_row, stall)
         with self:
             bounds.charge(slots, lengths, tokens_per_row, stall)
@@ -127,8 +134,12 @@ class PageAllocator:
             if table.expires:
                 expire.using(self.kernels)(table, arrays[0].slots)
         room = reduce(torch.minimum, (table.free_count for table in self.tables))
+        self._in_each_group(advance.using(self.kernels), arrays, room, longest)
+
+    def _in_each_group(self, launcher: Callable, arrays: list[StepArrays], *args: object) -> None:
+        """The first group's launch moves the positions that all groups read, so it comes last."""
         for table, own in zip(self.tables[::-1], arrays[::-1], strict=True):
-            advance.using(self.kernels)(table, own, room, longest)
+            launcher(table, own, *args)
 
     def _describe(
         self,
@@ -155,16 +166,14 @@ class PageAllocator:
         """Keep only the accepted tokens of the latest step."""
         with self:
             self.bounds.exact[self._step_slots] = False
-            for table, own in zip(self.tables[::-1], arrays[::-1], strict=True):
-                rollback.using(self.kernels)(table, own, accepted)
+            self._in_each_group(rollback.using(self.kernels), arrays, accepted)
 
     def retire(self, arrays: list[StepArrays], sampled: torch.Tensor) -> None:
         """Finish those rows of the latest step that meet their stop conditions."""
         with self:
             self.epoch += 1
             self.bounds.exact[self._step_slots] = False
-            for table, own in zip(self.tables[::-1], arrays[::-1], strict=True):
-                retire.using(self.kernels)(table, own, sampled)
+            self._in_each_group(retire.using(self.kernels), arrays, sampled)
 
     def set_decoding(self, request_ids: Iterable[int] | None, num_rows: int | None = None) -> None:
         slots = self.slots_of(self.slots if request_ids is None else request_ids)
@@ -241,8 +250,8 @@ class PageAllocator:
     def fork(self, request_id: int, new_id: int) -> KvSlot:
         parent, length = self.running_slot(request_id)
         new_id, slot = self._next_slot(new_id)
-        if length % self.page_size:
-            self.bounds.require_pages(1, "the fork")
+        if length % self.page_size and not self.bounds.has_room(1):
+            raise min(self.bounds.groups, key=lambda g: g.free_pages).out_of_pages(1, "the fork")
         pages = self.pages_of(parent)
         with self:
             self._reset(slot)
@@ -283,7 +292,6 @@ class PageAllocator:
             self._shrink([slot], length)
             if cuts_shared_page:
                 self._copy_on_write(slot, last)
-                self.bounds.take_page()
         return KvSlot(int(request_id), slot, length)
 
     @torch.inference_mode(False)
@@ -354,7 +362,6 @@ class PageAllocator:
         self.bounds.share(slot, length // self.page_size)
         if length % self.page_size:
             self._copy_on_write(slot, length // self.page_size)
-            self.bounds.take_page()
 
     def fill_with_free_pages(self, slot: int, counts: list[int], length: int) -> None:
         """Give an empty slot `counts[group]` new pages, which stand for its last ones."""
@@ -393,6 +400,7 @@ class PageAllocator:
         for group, table in enumerate(self.tables):
             self.pool.copy_if_shared(group, table, slot, column)
             replace_if_shared.using(self.kernels)(table, slot, column)
+            self.bounds.groups[group].free_pages -= 1
 
     def _unpin(self, slot: int, length: int) -> None:
         for holders in self.holders:

@@ -238,7 +238,8 @@ class PagedKvCache:
     def free_pages(self) -> int:
         """How many of `num_pages` are free. They are the pages of the layers that see furthest."""
         self.allocator.recover_if_dirty()
-        return self.allocator.bounds.free_pages()
+        self.allocator.bounds.catch_up()
+        return self.allocator.bounds.groups[0].free_pages
 
     def has_room(self, pages: int) -> bool:
         """Whether requests can grow by so many pages. Waits only if the host's count is short."""

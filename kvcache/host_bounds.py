@@ -103,10 +103,6 @@ class HostBounds:
             self.catch_up()
         return not any(self.missing(pages))
 
-    def require_pages(self, pages: int, what: str) -> None:
-        if not self.has_room(pages):
-            raise self.groups[int(np.argmax(self.missing(pages)))].out_of_pages(pages, what)
-
     def require_room_for_cut(self, slot: int, column: int) -> None:
         """Refuse to cut a slot inside a shared page, if there would be no page to copy that to."""
         if self.has_room(1):
@@ -117,11 +113,6 @@ class HostBounds:
             # A page of its own will do: the cut one needs no copy, or a later one comes free.
             if group.free_pages < 1 and read_back(group.table.ref_counts[pages])[0].min() > 1:
                 raise group.out_of_pages(1, "a cut inside a shared page")
-
-    def free_pages(self) -> int:
-        """Wait for the device, and count the first group's free pages."""
-        self.catch_up()
-        return self.groups[0].free_pages
 
     def full_pages(self, group: int, slot: int) -> range:
         """The page table columns in which a slot holds full pages. The slot must be exact."""
@@ -173,10 +164,6 @@ class HostBounds:
             charged = np.minimum(group.charged[slots], self._own_pages(group, slots, lengths))
             group.free_pages += int((group.charged[slots] - charged).sum())
             group.charged[slots] = charged
-
-    def take_page(self) -> None:
-        for group in self.groups:
-            group.free_pages -= 1
 
     def shrink(self, slot: int, length: int) -> None:
         for group in self.groups:

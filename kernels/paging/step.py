@@ -12,6 +12,9 @@ which `PageAllocator` calls, makes two launches:
 
 The results, `StepArrays`, go next to `Step` in kvcache/step.py. That stores K and V at
 `slot_mapping`, and gives the CSR arrays to attention.
+
+Like every `Launcher`, `advance` has a twin in plain torch. `advance.using(kernels)` is the Triton
+version for "triton", and the twin for "torch", which is the default on a CPU.
 """
 
 from typing import NamedTuple, Self
@@ -183,7 +186,7 @@ def _assign(
         tl.store(slot_mapping + token, tl.where(stored, kv_slot, -1), is_new)
         offset += stride
 
-    # Layer groups share the positions, so only the last group's launch moves them.
+    # Layer groups share the positions, so only the launch that comes last moves them.
     moves_slot = is_active & (lane == 0) & (leads != 0)
     tl.store(slot_positions + slot, start + end_token - first_token, moves_slot)
 
