@@ -2,18 +2,15 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from slotwise.kernels.launch import choose
+from slotwise.kernels.launch import Arguments, Result, choose
 from slotwise.kernels.paging.append import append as append_launcher
 from slotwise.kernels.paging.csr import Csr, DenseRows, empty_csr, write_csr
 from slotwise.kernels.paging.locate import locate as locate_launcher
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def _operator(
@@ -73,9 +70,9 @@ def locate(
 ) -> torch.Tensor:
     if not len(last_page_len):
         raise ValueError("there are no rows")
-    arrays = qo_indptr.contiguous(), indptr.contiguous(), indices.contiguous()
+    csr = indptr.contiguous(), indices.contiguous(), last_page_len.contiguous()
     find = locate_launcher.using(choose(kernels, indices.device))
-    return find(*arrays, last_page_len.contiguous(), page_size, num_tokens)
+    return find(qo_indptr.contiguous(), csr, page_size, num_tokens)
 
 
 @_operator(lambda *_: None, mutates_args=("k_pages", "v_pages"))

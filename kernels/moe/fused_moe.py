@@ -36,7 +36,7 @@ from slotwise.kernels.moe.unpack import (
 )
 
 Wave = Mapping[int, int]  # The slot of each expert that is now in memory.
-ForEachWave = Callable[[Callable[[Wave], None]], None]
+ForEachWave = Callable[[Callable[[Wave | None], None]], None]
 FEW_PAIRS = 64  # Up to this many pairs need no sort.
 _SUM_BLOCK = 512
 
@@ -63,7 +63,7 @@ class Experts:
 
 @triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["topk_ids"])
 def _project(
-    out, inputs, topk_ids, tiles, slot_of, gate, up, pairs,
+    out, inputs, topk_ids, tiles, expert_map, gate, up, pairs,
     N: tl.constexpr, K: tl.constexpr, NUM_EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
     STRIDES: tl.constexpr, SCHEME: tl.constexpr, SCALE_BLOCK: tl.constexpr,
     GATED: tl.constexpr, INTERLEAVED: tl.constexpr, ACTIVATION: tl.constexpr, FEW: tl.constexpr,
@@ -72,6 +72,7 @@ def _project(
 ):  # fmt: skip
     """Compute `BLOCK_N` outputs for one tile of pairs. `gate` and `up` are `Matrices.pointers`.
 
+    `up` may be any one projection, the down one included. `expert_map` gives each expert's slot.
     `GATED` says whether there is a gate, because Triton 3.6 cannot compare a tuple that holds None.
     With `INTERLEAVED`, the gate's weights are read as one matrix whose odd rows are those of `up`.
     """
@@ -80,11 +81,11 @@ def _project(
     first, pair = tile_of_program(tiles, topk_ids, pairs, tile, BLOCK_M, FEW)
     if first < 0:
         return
-    slot = tl.load(topk_ids + first).to(tl.int64)
+    slot = tl.load(topk_ids + first).to(tl.int64)  # Without a map, the expert's id is its slot.
     if slot < 0 or slot >= NUM_EXPERTS:
         return
-    if slot_of is not None:
-        slot = tl.load(slot_of + slot).to(tl.int64)
+    if expert_map is not None:
+        slot = tl.load(expert_map + slot).to(tl.int64)
         if slot < 0:
             return
 
@@ -202,6 +203,10 @@ def _check_shapes(states: torch.Tensor, topk_ids: torch.Tensor, experts: Experts
         )
 
 
+def _all_resident(compute: Callable[[None], None]) -> None:
+    compute(None)
+
+
 @Launcher
 def fused_moe(
     states: torch.Tensor,
@@ -210,12 +215,12 @@ def fused_moe(
     experts: Experts,
     num_experts: int,
     activation: Activate,
-    for_each_wave: ForEachWave | None = None,
+    for_each_wave: ForEachWave = _all_resident,
 ) -> torch.Tensor:
     """`states` and the result are `[tokens, hidden]`, and the routing is `[tokens, top_k]`.
 
     `for_each_wave(compute)` must call `compute(wave)` until each routed expert has been in a wave.
-    Without it, expert `e` is in slot `e`. Nothing is read back from the device.
+    By default, expert `e` is in slot `e`. This function never syncs, but `for_each_wave` may.
     """
     _check_shapes(states, topk_ids, experts)
     states, topk_ids = states.contiguous(), topk_ids.contiguous()
@@ -229,18 +234,15 @@ def fused_moe(
     def compute(wave: Wave | None) -> None:
         if not len(rows):
             return
-        slot_of = None if wave is None else _upload_wave(wave, num_experts, rows.device)
-        project = partial(_launch_project, topk_ids, num_experts, tiles, slot_of)
+        expert_map = None if wave is None else _upload_wave(wave, num_experts, rows.device)
+        project = partial(_launch_project, topk_ids, num_experts, tiles, expert_map)
         if isinstance(activation, Activation):
             inner = project(states, up, gate, activation)
         else:
             inner = activation(gate and project(states, gate), project(states, up)).contiguous()
         project(inner, down, out=rows)
 
-    if for_each_wave is None:
-        compute(None)
-    else:
-        for_each_wave(compute)
+    for_each_wave(compute)
     out = rows.new_empty(tokens, hidden)
     weights = topk_weights.expand(tokens, top_k).contiguous()  # This refuses a wrong shape.
     launch(
@@ -260,7 +262,7 @@ def _launch_project(
     topk_ids: torch.Tensor,
     num_experts: int,
     tiles: torch.Tensor | None,
-    slot_of: torch.Tensor | None,
+    expert_map: torch.Tensor | None,
     inputs: torch.Tensor,
     matrices: Matrices,
     gate: Matrices | None = None,
@@ -281,7 +283,7 @@ def _launch_project(
     tiling = choose_tiling(tokens, top_k, num_experts, out.dtype, matrices)
     launch(
         _project, ((pairs if tiles is None else len(tiles)) * ceil_div(n, tiling.BLOCK_N),),
-        out, inputs, topk_ids, tiles, slot_of, gates, up, pairs,
+        out, inputs, topk_ids, tiles, expert_map, gates, up, pairs,
         N=n, K=k, NUM_EXPERTS=num_experts, PAIRS_PER_INPUT=pairs // len(inputs),
         STRIDES=strides, SCHEME=matrices.scheme, SCALE_BLOCK=matrices.block,
         GATED=gate is not None, INTERLEAVED=interleaved, FEW=FEW_PAIRS,
@@ -298,7 +300,7 @@ def fused_moe_torch(
     experts: Experts,
     num_experts: int,
     activation: Activate,
-    for_each_wave: ForEachWave | None = None,
+    for_each_wave: ForEachWave = _all_resident,
 ) -> torch.Tensor:
     """It reads the routing back. Each expert has its own matmuls, whose shapes no wave changes."""
     _check_shapes(states, topk_ids, experts)
@@ -317,10 +319,7 @@ def fused_moe_torch(
                 gate, up, down = experts.at(slot)
                 outputs[expert] = linear(activation(gate and linear(x, gate), linear(x, up)), down)
 
-    if for_each_wave is None:
-        compute(None)
-    else:
-        for_each_wave(compute)
+    for_each_wave(compute)
     rows, weights = states.new_zeros(*topk_ids.shape, experts.down.shape[0]), topk_weights
     if pairs_of:
         rows.flatten(0, 1).index_copy_(0, order, torch.cat([outputs[each] for each in pairs_of]))

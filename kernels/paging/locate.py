@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from slotwise.kernels.launch import Launcher, ceil_div, launch
+from slotwise.kernels.paging.csr import Csr
 
 _BLOCK = 256
 
@@ -36,20 +37,12 @@ def _locate(
 
 
 @Launcher
-def locate(
-    qo_indptr: torch.Tensor,
-    indptr: torch.Tensor,
-    indices: torch.Tensor,
-    last_page_len: torch.Tensor,
-    page_size: int,
-    num_tokens: int,
-) -> torch.Tensor:
+def locate(qo_indptr: torch.Tensor, csr: Csr, page_size: int, num_tokens: int) -> torch.Tensor:
     """Each token's `page * page_size + offset`; -1 if it is in no row, or an empty one."""
-    slot_mapping = indices.new_empty(num_tokens, dtype=torch.int64)
+    slot_mapping = qo_indptr.new_empty(num_tokens, dtype=torch.int64)
     launch(
         _locate, (ceil_div(num_tokens, _BLOCK),),
-        qo_indptr, indptr, indices, last_page_len, slot_mapping,
-        last_page_len.shape[0], num_tokens,
+        qo_indptr, *csr, slot_mapping, csr[2].shape[0], num_tokens,
         PAGE_SIZE=page_size, BLOCK=_BLOCK,
     )  # fmt: skip
     return slot_mapping
@@ -57,13 +50,9 @@ def locate(
 
 @locate.twin
 def locate_torch(
-    qo_indptr: torch.Tensor,
-    indptr: torch.Tensor,
-    indices: torch.Tensor,
-    last_page_len: torch.Tensor,
-    page_size: int,
-    num_tokens: int,
+    qo_indptr: torch.Tensor, csr: Csr, page_size: int, num_tokens: int
 ) -> torch.Tensor:
+    indptr, indices, last_page_len = csr
     token = torch.arange(num_tokens, device=indices.device)
     row = torch.searchsorted(qo_indptr[1:-1], token, right=True)
     lengths = (indptr.diff() - 1) * page_size + last_page_len

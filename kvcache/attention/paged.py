@@ -324,7 +324,7 @@ class PagedAttention:
             metadata, qo_indptr, starts, lengths, known is not None, is_prefill=True
         )
         self._selector.plan(batch, self._layer)
-        batch.slot_mapping = locate.using(kernels)(qo_indptr, *csr, page_size, batch.num_tokens)
+        batch.slot_mapping = locate.using(kernels)(qo_indptr, csr, page_size, batch.num_tokens)
         return batch
 
     def _dense_rows(

@@ -132,13 +132,13 @@ def test_locate_skips_padding_and_rows_without_tokens_or_pages(torch_or_triton, 
         for pages, length, count in zip(table.tolist(), lengths, counts, strict=True)
         for at in range(length - count, length)
     ]
-    assert locate.using(torch_or_triton)(qo_indptr, *csr, 4, sum(counts) + 3).tolist() == [
+    assert locate.using(torch_or_triton)(qo_indptr, csr, 4, sum(counts) + 3).tolist() == [
         *expected,
         -1,
         -1,
         -1,
     ]
-    assert locate.using(torch_or_triton)(qo_indptr + 2, *csr, 4, 4).tolist() == [
+    assert locate.using(torch_or_triton)(qo_indptr + 2, csr, 4, 4).tolist() == [
         -1,
         -1,
         *expected[:2],
