@@ -9,16 +9,8 @@ import torch
 from slotwise.kernels.launch import ceil_div, power_of_two
 from slotwise.kernels.paging.padding import zero_padding
 from slotwise.kernels.planning.schedule import PlanInfo, write_schedule
-from slotwise.kvcache.attention import fa2
+from slotwise.kvcache.attention import fa2, plan_layout
 from slotwise.kvcache.attention.backend import host_csr, load_flashinfer
-from slotwise.kvcache.attention.plan_layout import (
-    cta_tile_q,
-    decode_tiles,
-    fa2_plan_info,
-    for_launch,
-    most_qo_tiles,
-    work_item_budget,
-)
 from slotwise.kvcache.attention.spec import LayerSpec, PlanParams
 from slotwise.kvcache.checks import whole_number
 from slotwise.kvcache.flashinfer.base import (
@@ -62,8 +54,8 @@ class _Fa2PlanMixin(DevicePlanMixin):
         kv_dtype = dtype_of(options["kv_data_type"] or options.get("data_type") or dtype)
         window = whole_number("window_left", options["window_left"], -1) + 1
         spec = LayerSpec(options["num_kv_heads"], head_dim, window or None, v_head_dim=v_head_dim)
-        sizes = (whole_number(name, options[name], 1) for name in ("num_qo_heads", "page_size"))
-        heads, page_size = sizes
+        heads = whole_number("num_qo_heads", options["num_qo_heads"], 1)
+        page_size = whole_number("page_size", options["page_size"], 1)
         is_ours = (
             {dtype, dtype_of(options["o_data_type"] or dtype)} <= set(HALF_DTYPES)
             and kv_dtype in _KV_DTYPES
@@ -85,7 +77,7 @@ class _Fa2PlanMixin(DevicePlanMixin):
     def _record_plan(self, options: Options) -> None:
         fields, info = vars(self), PlanInfo._make(map(int, self._plan_info))
         self._option_fields = {name: fields[name] for name in _OPTION_FIELDS if name in fields}
-        self._budget = work_item_budget(self._layer, self._num_sms)
+        self._budget = plan_layout.work_item_budget(self._layer, self._num_sms)
         self._may_split = not options["disable_split_kv"]
         if not info.block_valid_mask_offset:  # 0.7.0 makes no room for it in an unsplit plan.
             info = info._replace(block_valid_mask_offset=info.total_num_rows_offset + 16)
@@ -106,7 +98,7 @@ class _Fa2PlanMixin(DevicePlanMixin):
         splits = self._may_split and 0 < fewest_tiles <= self._budget
         sizes = self._layer, len(self._buffers()[-1]), num_tokens, tile, tiles
         limits = self._budget if splits else 0, self._float_workspace_buffer.nbytes
-        self._info, size = fa2_plan_info(*sizes, *limits)
+        self._info, size = plan_layout.fa2_plan_info(*sizes, *limits)
         if size > self._int_workspace_buffer.nbytes:
             larger = torch.empty(power_of_two(size), dtype=torch.uint8, device=self.device)
             self.reset_workspace_buffer(self._float_workspace_buffer, larger)
@@ -118,8 +110,8 @@ class _Fa2PlanMixin(DevicePlanMixin):
         )
         indptr, indices, last_page_len = self._buffers()[-3:]
         write_schedule(self._qo_indptr_buf, (indptr, indices, last_page_len), self._schedule)
-        self._plan_info = self._own_plan_info = for_launch(self._info, self._float_workspace_buffer)
-        self._just_written = True
+        self._own_plan_info = plan_layout.for_launch(self._info, self._float_workspace_buffer)
+        self._plan_info, self._just_written = self._own_plan_info, True
 
     def _safe_pdl(self, kwargs: Options) -> Options:
         """With PDL, the first run would read its schedule while our kernel still writes it."""
@@ -182,7 +174,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_Fa2PlanMixin, _Decode):
             if len(self._qo_indptr) <= rows:
                 self._qo_indptr = self._count_to(power_of_two(rows + 1)) * self._queries
             self._qo_indptr_buf = self._qo_indptr[: rows + 1]
-            tile, tiles = decode_tiles(self._layer, rows, self._queries)
+            tile, tiles = plan_layout.decode_tiles(self._layer, rows, self._queries)
             self._lay_out(rows * self._queries, tile, tiles, tiles)
         self._write_schedule(rows * self._queries)
 
@@ -194,6 +186,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Fa2PlanMixin, RaggedDevicePlanMixin, 
     """FlashInfer's class of this name. Given device tensors, `plan` never waits for the device.
 
     Q may then have more rows than `qo_indptr` counts. They get zeros, and a log-sum-exp of -inf.
+    If `uniform_q_len` is exceeded so far that the work items do not fit, the whole output is zeros.
     """
 
     _DEFAULTS = defaults_of(_Prefill.plan)
@@ -257,7 +250,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Fa2PlanMixin, RaggedDevicePlanMixin, 
     def _write(self, num_tokens: int) -> None:
         if not self._use_cuda_graph:
             layer, rows = self._layer, self._batch_size
-            tile = cta_tile_q(layer, num_tokens * layer.group_size // rows)
-            tiles = most_qo_tiles(layer, rows, num_tokens, tile)
+            tile = plan_layout.cta_tile_q(layer, num_tokens * layer.group_size // rows)
+            tiles = plan_layout.most_qo_tiles(layer, rows, num_tokens, tile)
             self._lay_out(num_tokens, tile, tiles, ceil_div(num_tokens * layer.group_size, tile))
         self._write_schedule(num_tokens)

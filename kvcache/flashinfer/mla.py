@@ -9,11 +9,7 @@ from slotwise.kernels.paging.append import FP8
 from slotwise.kernels.planning.work_list import BLOCK_HEADS, WorkList, write_work_list
 from slotwise.kvcache.attention import mla
 from slotwise.kvcache.attention.backend import Resources, load_flashinfer
-from slotwise.kvcache.attention.plan_layout import (
-    MLA_WORK_ITEMS,
-    mla_cluster_size,
-    mla_plan_info,
-)
+from slotwise.kvcache.attention.plan_layout import MLA_WORK_ITEMS, mla_cluster_size, mla_plan_info
 from slotwise.kvcache.attention.self_test import failure
 from slotwise.kvcache.attention.spec import LayerSpec, PlanParams
 from slotwise.kvcache.checks import whole_number
@@ -143,9 +139,7 @@ class BatchMLAPagedAttentionWrapper(RaggedDevicePlanMixin, _Mla):
         planned_tokens = self._capacity if self._use_cuda_graph else num_tokens
         clusters = mla_cluster_size(layer.num_qo_heads, rows, planned_tokens), self._num_sms
         info, size = mla_plan_info(layer, rows, planned_tokens, *clusters, MLA_WORK_ITEMS)
-        if (
-            num_tokens != planned_tokens
-        ):  # A graph captured at the capacity still needs its own list.
+        if num_tokens != planned_tokens:  # A graph captured at the capacity keeps its own list.
             info, size = mla_plan_info(layer, rows, num_tokens, *clusters, start=size)
         workspace = backend._int_workspace_buffer.view(torch.uint8)
         if size > len(workspace):
