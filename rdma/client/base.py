@@ -18,9 +18,10 @@ from slotwise.rdma.client.read_loop import ReadLoop
 from slotwise.rdma.client.replica import Replica
 from slotwise.rdma.client.transfer import Transfer
 from slotwise.rdma.errors import LinkLost, Mismatch, NoVerbs, PeerError, Refused
+from slotwise.rdma.status import list_names
 from slotwise.rdma.store.shards import WHOLE, Shard
 from slotwise.rdma.transport.channel import Deadline
-from slotwise.rdma.transport.link import Block, Read
+from slotwise.rdma.transport.link import CrcRange, Read
 from slotwise.rdma.transport.memory import Memory
 from slotwise.rdma.transport.tls import check_tls
 from slotwise.rdma.transport.verbs.devices import Devices, open_devices, parse_rails
@@ -135,17 +136,17 @@ class Client(ClientHooks, Generic[ManifestT]):
                         transfer.wait()
 
     def _is_intact(self, read: Read) -> bool:
-        """Whether each block of a completed read has the right CRC-32."""
-        memory, shift, blocks = read.memory.bytes, read.target - read.source, read.blocks
-        for start, end, checksum in self._merge_blocks(blocks) if len(blocks) > 1 else blocks:
+        """Whether each range of a completed read has the right CRC-32."""
+        memory, shift, ranges = read.memory.bytes, read.target - read.source, read.crc_ranges
+        for start, end, checksum in self._merge_ranges(ranges) if len(ranges) > 1 else ranges:
             if self._zlib.crc32(memory[start + shift : end + shift]) != checksum:
                 return False
         return True
 
-    def _merge_blocks(self, blocks: Sequence[Block]) -> list[Block]:
-        """Adjacent blocks are checked as one, since each `crc32` call must reacquire the GIL."""
-        merged: list[Block] = []
-        for start, end, checksum in blocks:
+    def _merge_ranges(self, ranges: Sequence[CrcRange]) -> list[CrcRange]:
+        """Adjacent ranges are checked as one, since each `crc32` call must reacquire the GIL."""
+        merged: list[CrcRange] = []
+        for start, end, checksum in ranges:
             if merged and merged[-1][1] == start:
                 first, _, before = merged[-1]
                 merged[-1] = first, end, self._zlib.crc32_combine(before, checksum, end - start)
@@ -185,12 +186,11 @@ def _check_coverage(replicas: list[Replica]) -> None:
         raise PeerError("; ".join(down))
     parts = min(shard.parts for shard in held.values())
     if missing := sorted({Shard(number, parts) for number in range(parts)} - {*held.values()}):
-        named = ", ".join(f"shard {shard}" for shard in missing[:8])
-        more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
+        named = list_names([f"shard {shard}" for shard in missing])
         found = [f"{name} holds shard {shard}" for name, shard in held.items()]
         if any(isinstance(replica.error, Refused) for replica in replicas):
-            raise PeerError(f"no server gives {named}{more} just now: {'; '.join(down + found)}")
-        raise Mismatch(f"missing {named}{more} of the store: {'; '.join(found + down)}")
+            raise PeerError(f"no server gives {named} just now: {'; '.join(down + found)}")
+        raise Mismatch(f"missing {named} of the store: {'; '.join(found + down)}")
     for reason in down:
         log.warning("%s; going on without that server until it answers", reason)
 

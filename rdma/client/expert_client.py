@@ -152,25 +152,27 @@ class ExpertClient(Client[Manifest]):
                 f"{self.address} has {manifest.num_moe_layers} MoE layers of "
                 f"{manifest.num_experts} experts, so no layer {layer}, expert {expert}"
             )
+        # These offsets are in the whole layer's file. For a shard, its link or server rebases them.
         start, end = expert * stride, (expert + 1) * stride
-        blocks = []
+        crc_ranges = []
         if manifest.checksums:
-            blocks.append((start + HEADER_BYTES, end, manifest.checksums[layer][expert]))
+            crc_ranges.append((start + HEADER_BYTES, end, manifest.checksums[layer][expert]))
         elif self._checksums:  # an NVFP4 store has none of its own, so its server computed these
             offset = (layer * manifest.num_experts + expert) * CHECKSUM.size
-            blocks.append((start, end, CHECKSUM.unpack_from(self._checksums, offset)[0]))
-        return Read(layer, start, stride, memory, slot * stride, expert, blocks)
+            crc_ranges.append((start, end, CHECKSUM.unpack_from(self._checksums, offset)[0]))
+        file, length, target = layer, stride, slot * stride
+        return Read(file, start, length, memory, target, expert, crc_ranges)
 
-    # The rest are hooks that the base class calls.
+    # After `submit`, the `ReadLoop` (read_loop.py) gives each `Read` to a server of its shard. Over
+    # verbs it posts an RDMA READ, and over TCP it sends `_encode_request`. When the bytes are in
+    # place it calls `_find_damage`, and then ends the transfer or tries a replica. All this runs on
+    # the caller's thread during `read`, `wait` and `done`, and otherwise on the loop's own threads.
 
-    def _set_checksums(self, checksums: bytes) -> None:
-        records = self.manifest.num_moe_layers * self.manifest.num_experts
-        if len(checksums) not in (0, records * CHECKSUM.size):
-            raise PeerError(f"{records} records cannot have {len(checksums)} bytes of checksums")
-        self._checksums = checksums
+    def _encode_request(self, read: Read) -> bytes:
+        return protocol.RECORD_REQUEST.pack(read.file, read.expert)
 
     def _find_damage(self, read: Read) -> str | None:
-        """Checks a record that has arrived. The header names its layer and expert."""
+        """Checks an arrived record's header, which names its layer and expert, and its CRC-32."""
         header = self.manifest.header(read.file, read.expert)
         if read.memory.bytes[read.target : read.target + len(header)].tobytes() != header:
             part = "header"
@@ -182,6 +184,21 @@ class ExpertClient(Client[Manifest]):
             f"the record sent for layer {read.file}, expert {read.expert} has the wrong {part}; "
             "run `slotwise verify` on the store"
         )
+
+    def _explain_refusal(self, read: Read) -> str:
+        layer, expert = read.file, read.expert
+        return (
+            f"the server refused a read of layer {layer}, expert {expert}: "
+            f"{self.manifest.file_name(layer)} was cut short while it was being served"
+        )
+
+    # The base class calls the rest while it connects.
+
+    def _set_checksums(self, checksums: bytes) -> None:
+        records = self.manifest.num_moe_layers * self.manifest.num_experts
+        if len(checksums) not in (0, records * CHECKSUM.size):
+            raise PeerError(f"{records} records cannot have {len(checksums)} bytes of checksums")
+        self._checksums = checksums
 
     def _read_hello(self, channel: Channel) -> ServerHello:
         hint = "is it an expert server that admits this client?"
@@ -200,13 +217,3 @@ class ExpertClient(Client[Manifest]):
                 models = dict.fromkeys(each.model or "NVFP4" for each in (ours, theirs))
                 return f"hold different stores, of {' and '.join(models)}: `{key}` differs"
         return None
-
-    def _explain_refusal(self, read: Read) -> str:
-        layer, expert = read.file, read.expert
-        return (
-            f"the server refused a read of layer {layer}, expert {expert}: "
-            f"{self.manifest.file_name(layer)} was cut short while it was being served"
-        )
-
-    def _encode_request(self, read: Read) -> bytes:
-        return protocol.RECORD_REQUEST.pack(read.file, read.expert)

@@ -61,7 +61,7 @@ class ReadTimes:
         self.began = before
 
     def update(self) -> None:
-        """Must be called once a tick."""
+        """Closes the totals of one tick, and ends an ejection whose time is up."""
         if self._bytes:
             self.byte_time = self._max_seconds / self._bytes
         self.last_tick = self._bytes, min(self._min_seconds, self.waited + TICK)

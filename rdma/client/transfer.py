@@ -86,9 +86,6 @@ class Transfer:
     def _running(self) -> bool:
         return not self._done and self._loop.is_active(self)
 
-    def _succeeded(self) -> bool:
-        return self._done and self._error is None
-
     def _end(self) -> None:
         """This is safe to repeat after an interrupt."""
         if self._error and self._invalidate:
@@ -121,7 +118,7 @@ class Region:
 
     def record(self, slot: int) -> memoryview:
         """The record that the last read put in `slot`, with no copy."""
-        if not (slot in self._last and self._last[slot]._succeeded()):
+        if not ((last := self._last.get(slot)) and last._done and not last._error):
             raise ValueError(f"slot {slot} holds no record: no read into it has succeeded")
         return self.buffer[slot * self.stride : (slot + 1) * self.stride]
 

@@ -23,7 +23,7 @@ from slotwise.rdma.store.records import round_up
 from slotwise.rdma.store.weight_manifest import TensorInfo, WeightManifest
 from slotwise.rdma.transport.address import WEIGHT_PORT, Address, Addresses
 from slotwise.rdma.transport.channel import Channel
-from slotwise.rdma.transport.link import Block, Read
+from slotwise.rdma.transport.link import CrcRange, Read
 from slotwise.rdma.transport.memory import Memory, own_pages
 
 if TYPE_CHECKING:
@@ -72,8 +72,8 @@ class LoadPlan:
     def reads(self, memory: Memory) -> Iterator[Read]:
         """No block is cut in two, so each read can be checked, and repeated, alone."""
         for run in self.runs:
-            blocks: list[Block] = []
-            read = Read(run.file, run.start, 0, memory, run.target, blocks=blocks)
+            ranges: list[CrcRange] = []
+            read = Read(run.file, run.start, 0, memory, run.target, crc_ranges=ranges)
             checksums = CHECKSUM.iter_unpack(b"".join(each.checksums for each in run.extents))
             for extent in run.extents:
                 end = extent.start
@@ -81,11 +81,11 @@ class LoadPlan:
                     end = min(start + BLOCK_BYTES, extent.end)
                     if end - read.source > READ_BYTES:
                         yield read
-                        blocks, target = [], run.target + start - run.start
-                        read = Read(run.file, start, 0, memory, target, blocks=blocks)
+                        ranges, target = [], run.target + start - run.start
+                        read = Read(run.file, start, 0, memory, target, crc_ranges=ranges)
                     read.length = end - read.source
                     if extent.checksums:
-                        blocks.append((start, end, next(checksums)[0]))
+                        ranges.append((start, end, next(checksums)[0]))
             yield read
 
 
@@ -209,7 +209,7 @@ class WeightClient(Client[WeightManifest]):
     def _extent_of(self, part: TensorInfo) -> Extent:
         """Only whole blocks can be checked, so a slice of rows is widened to block boundaries."""
         if self.checksums is None:
-            return _exact_extent(part)
+            return Extent(part.offset_in_shard, part.offset_in_shard + part.len)
         tensor, checksums = self.tensors[part.name], self.checksums[part.name]
         start = tensor.offset_in_shard
         if part.len == tensor.len:
@@ -262,13 +262,7 @@ class WeightClient(Client[WeightManifest]):
         return protocol.SPAN_REQUEST.pack(read.file, read.source, read.length)
 
 
-def _exact_extent(tensor: TensorInfo) -> Extent:
-    return Extent(tensor.offset_in_shard, tensor.offset_in_shard + tensor.len)
-
-
-def plan_load(
-    tensors: Sequence[TensorInfo], extent_of: Callable[[TensorInfo], Extent] = _exact_extent
-) -> LoadPlan:
+def plan_load(tensors: Sequence[TensorInfo], extent_of: Callable[[TensorInfo], Extent]) -> LoadPlan:
     for tensor in {(each.dtype, each.shape, each.len): each for each in tensors}.values():
         if reason := tensor.fault():
             raise PeerError(reason)

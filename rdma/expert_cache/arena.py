@@ -1,6 +1,6 @@
 """The expert cache's memory: slots that reads fill directly (CPU), or through staging (GPU).
 
-`reserve(slot)` gives the index in `region` to read a record to. `publish` follows if the read
+`reserve_row(slot)` gives the row of `region` to read a record to. `publish` follows if the read
 succeeds, and `discard` if it fails. Compute on slots runs inside `using`. After an exception in any
 of these, `reset` ends every read and forgets every reservation; published slots keep their records.
 """
@@ -36,12 +36,13 @@ class HostArena:
 
     def __init__(self, client: ExpertClient, slots: int, prepare: Prepare) -> None:
         self._prepare = prepare
+        self.max_in_flight = slots
         size = slots * client.record_stride
         flat = torch.frombuffer(own_pages(size), dtype=torch.uint8, count=size)
         self.records = flat.view(slots, -1)
         self.region = client.register(self.records)
 
-    def reserve(self, slot: int) -> int:
+    def reserve_row(self, slot: int) -> int:
         return slot
 
     def publish(self, slot: int) -> None:
@@ -70,7 +71,7 @@ class CudaArena:
     ) -> None:
         self._prepare = prepare
         stride = client.record_stride
-        rows = min(slots, max(2, STAGING_BYTES // stride))
+        self.max_in_flight = rows = min(slots, max(2, STAGING_BYTES // stride))
         self.records = torch.empty(slots, stride, dtype=torch.uint8, device=device)
         self._staging = torch.empty(rows, stride, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.region = client.register(self._staging)
@@ -80,7 +81,7 @@ class CudaArena:
         self.records.record_stream(self._copy_stream)
         self._clear()
 
-    def reserve(self, slot: int) -> int:
+    def reserve_row(self, slot: int) -> int:
         row, copied = self._free_rows[0]
         if copied is not None:
             copied.synchronize()
@@ -116,7 +117,7 @@ class CudaArena:
         self._unrecorded: torch.cuda.Stream | None = None  # it may have work that left no event
         self._row_of: dict[int, int] = {}
         self._free_rows: deque[tuple[int, torch.cuda.Event | None]] = deque(
-            (row, None) for row in range(len(self._staging))
+            (row, None) for row in range(self.max_in_flight)
         )
 
     @contextmanager

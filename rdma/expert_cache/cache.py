@@ -89,7 +89,7 @@ class ExpertCache:
             raise ValueError(f"a cache needs at least one slot, not {slots}")
         shape = client.manifest.num_moe_layers, client.manifest.num_experts
         self._client = client
-        # The arena owns the memory. On a GPU it orders copies and kernels with CUDA events.
+        # The arena (arena.py) owns the memory, and orders a GPU's copies and kernels with events.
         self._arena = make_arena(client, slots, device, prepare)
         self.records = self._arena.records
         self._eviction = EvictionPolicy(*shape)
@@ -132,14 +132,14 @@ class ExpertCache:
         meanwhile into slots that this layer does not need.
         After an exception, such as `PeerError`, the cache is as usable as before.
         """
-        needed, guesses = [(layer, expert) for expert in uses], list(guesses)
-        self._check_keys([(layer, 0), *needed, *guesses])
+        needed, guesses = {expert: (layer, expert) for expert in uses}, list(guesses)
+        self._check_keys([(layer, 0), *needed.values(), *guesses])
         with self._lock:
             self._recover_if_dirty()
             self._dirty = True
             self._collect()  # first, so that a needed expert whose prefetch failed is read again
             self._mark_needed(layer, uses)
-            self._compute_waves(needed, compute, self._mark_guesses(guesses))
+            self._compute_waves(layer, needed, compute, self._mark_guesses(guesses))
             self._dirty = False
 
     def _check_keys(self, keys: list[Key]) -> None:
@@ -184,37 +184,38 @@ class ExpertCache:
                 absent.append(key)
         return absent
 
-    def _compute_waves(self, needed: list[Key], compute: Compute, guesses: deque[Key]) -> None:
+    def _compute_waves(
+        self, layer: int, needed: dict[int, Key], compute: Compute, guesses: deque[Key]
+    ) -> None:
         """Starts reads and computes on whatever is resident, until no needed expert is left."""
-        absent = deque(key for key in needed if key not in self._slot_of)
+        absent = deque(key for key in needed.values() if key not in self._slot_of)
         while needed:
             self._start_reads(absent, prefetch=False)
             if guesses and not absent:  # prefetches get only the slots that are left over
                 self._start_reads(guesses, prefetch=True)
                 guesses.clear()
-            if wave := {key[1]: self._slot_of[key] for key in needed if self._resident[key]}:
-                computed = needed[0][0], list(wave)  # the layer and experts
-                needed = [key for key in needed if key[1] not in wave]
+            if ready := [expert for expert, key in needed.items() if self._resident[key]]:
+                wave = {expert: self._slot_of[needed.pop(expert)] for expert in ready}
+                # On a GPU, this makes the current stream wait for the copies into these slots.
                 with self._arena.using(list(wave.values())):
                     compute(wave)
-                self._needed[computed] = False  # their slots may now be evicted for the rest
+                self._needed[layer, ready] = False  # their slots may now be evicted for the rest
             else:
                 self._wait_for_a_read()
             self._collect()
 
     def _start_reads(self, keys: deque[Key], prefetch: bool) -> None:
         """Pops as many keys as there is room for, and requests them in one call."""
-        wanted = min(len(keys), len(self._arena.region) - len(self._in_flight))
+        wanted = min(len(keys), self._arena.max_in_flight - len(self._in_flight))
         if wanted > len(self._free):
             self._evict(wanted - len(self._free), keep_guesses=prefetch)
         if not (taken := [keys.popleft() for _ in range(min(wanted, len(self._free)))]):
             return
         self._slot_of |= {key: self._free.pop() for key in taken}
-        # A target is the slot itself on a CPU, and a row of pinned staging memory on a GPU.
-        targets = [self._arena.reserve(self._slot_of[key]) for key in taken]
-        transfers = self._client.read(
-            taken, self._arena.region, slots=targets, prefetch=prefetch, each=True
-        )
+        # The client's slots are rows of `region`: our own slots on a CPU, pinned staging on a GPU.
+        region = self._arena.region
+        rows = [self._arena.reserve_row(self._slot_of[key]) for key in taken]
+        transfers = self._client.read(taken, region, slots=rows, prefetch=prefetch, each=True)
         self._in_flight |= zip(taken, transfers, strict=True)
         self._reads += len(taken)
 

@@ -86,7 +86,9 @@ class WeightServer(Server):
             found = list(filter(os.path.isdir, self._find_folders()))
             for folder in self._locks.keys() - set(found):
                 with self._locks[folder]:
-                    self._replace(folder, None)
+                    self._skipped.pop(folder, None)
+                    if save := self._saves.pop(folder, None):
+                        save.served.export.release()
                     del self._locks[folder]
             self._scan(found)
 
@@ -154,15 +156,8 @@ class WeightServer(Server):
             if self._devices:
                 export.register(self._devices, len(self._devices) * export.size)
             on_failure.pop_all()
-        self._replace(checkpoint.folder, _SavedModel(checkpoint, served))
-
-    def _replace(self, folder: Path, save: _SavedModel | None) -> None:
-        earlier = self._saves.get(folder)
-        if save:
-            self._saves[folder] = save
-        else:
-            self._saves.pop(folder, None)
-            self._skipped.pop(folder, None)
+        earlier = self._saves.get(checkpoint.folder)
+        self._saves[checkpoint.folder] = _SavedModel(checkpoint, served)
         if earlier:
             earlier.served.export.release()
 
@@ -203,12 +198,9 @@ class WeightServer(Server):
         while True:
             shard, offset, length = request.unpack(channel.read(request.size))
             known = shard < len(export.sizes) and 0 < length <= export.sizes[shard] - offset
+            present = known and export.has_bytes(shard, offset + length)
             # A client that takes no checksums could not detect a rewritten file.
-            if (
-                known
-                and export.has_bytes(shard, offset + length)
-                and not export.was_rewritten(shard)
-            ):
+            if present and not export.was_rewritten(shard):
                 channel.send_file(protocol.OK, export.descriptors[shard], offset, length)
                 self._counters.sent(length)
             else:
@@ -217,15 +209,14 @@ class WeightServer(Server):
 
 
 def _make_served(checkpoint: Checkpoint, export: Export) -> Served:
-    if len(checkpoint.shards) > protocol.MAX_REGIONS:
-        raise ValueError(f"{checkpoint.folder} is over the limit of {protocol.MAX_REGIONS} shards")
+    folder, shards = checkpoint.folder, checkpoint.shards
+    if len(shards) > protocol.MAX_REGIONS:
+        raise ValueError(f"{folder} is over the limit of {protocol.MAX_REGIONS} shards")
     adapter = checkpoint.adapter_config()
     manifest = WeightManifest(
         version=1,
-        model_id=str(checkpoint.folder),
-        shard_files=[
-            shard.relative_to(checkpoint.folder).as_posix() for shard in checkpoint.shards
-        ],
+        model_id=str(folder),
+        shard_files=[shard.relative_to(folder).as_posix() for shard in shards],
         shard_lens=export.sizes,
         tensors=list(checkpoint.tensors.values()),
         slotwise_source=Source(
@@ -240,9 +231,9 @@ def _make_served(checkpoint: Checkpoint, export: Export) -> Served:
     in_base64 = len(checksums) * 4 // 3
     if len(body) + in_base64 + protocol.MAX_OFFER > protocol.MAX_WEIGHT_MANIFEST:
         raise ValueError(
-            f"{checkpoint.folder} needs a manifest of over {protocol.MAX_WEIGHT_MANIFEST >> 20} MiB"
+            f"{folder} needs a manifest of over {protocol.MAX_WEIGHT_MANIFEST >> 20} MiB"
         )
-    served = Served(export, body, export.stamp, sample_digest(checkpoint.shards), checksums)
+    served = Served(export, body, export.stamp, sample_digest(shards), checksums)
     checkpoint.check_unchanged()  # so all of this is of the files that `export` has open
     return served
 
@@ -265,17 +256,14 @@ def _subfolders(parent: Path) -> list[Path]:
 
 def _assign_names(checkpoints: list[Checkpoint]) -> dict[str, Path]:
     """Each folder's hub name, folder name and full path. Metrale's clients use the last two."""
-    usual = [dict.fromkeys((each.name, each.folder.name)) for each in checkpoints]
-    suffixes = [_path_suffixes(checkpoint.folder) for checkpoint in checkpoints]
-    claims = Counter(name for names in usual for name in names)
-    sharers = Counter(suffix for some in suffixes for suffix in some)
+    usual = {each.folder: dict.fromkeys((each.name, each.folder.name)) for each in checkpoints}
+    claims = Counter(name for names in usual.values() for name in names)
+    sharers = Counter(suffix for folder in usual for suffix in _path_suffixes(folder))
     folders: dict[str, Path] = {}
-    for index, checkpoint in enumerate(checkpoints):
-        names = [name for name in usual[index] if claims[name] == 1]
-        names = names or [
-            suffix for suffix in suffixes[index] if sharers[suffix] == 1 and suffix not in claims
-        ]
-        folders |= dict.fromkeys([*names, str(checkpoint.folder)], checkpoint.folder)
+    for folder, wanted in usual.items():
+        names = [name for name in wanted if claims[name] == 1]
+        suffixes = [end for end in _path_suffixes(folder) if sharers[end] == 1 and not claims[end]]
+        folders |= dict.fromkeys([*(names or suffixes), str(folder)], folder)
     return folders
 
 

@@ -7,7 +7,7 @@ import msgspec
 
 from slotwise.rdma.transport.memory import Memory
 
-Block = tuple[int, int, int]  # start and end in the server's file, and CRC-32
+CrcRange = tuple[int, int, int]  # start and end in the server's file, and CRC-32
 
 
 class Read(msgspec.Struct, eq=False):
@@ -19,7 +19,7 @@ class Read(msgspec.Struct, eq=False):
     memory: Memory
     target: int
     expert: int = 0  # decides which shard serves the read
-    blocks: Sequence[Block] = ()  # the parts that have checksums
+    crc_ranges: Sequence[CrcRange] = ()  # the parts that have checksums
     refused: bool = False
     failures: tuple[tuple[str, str], ...] = ()  # each server that has failed it, with the reason
     moved: bool = False  # whether it has been taken from a slow replica

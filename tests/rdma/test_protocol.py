@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.rdma import PeerError, VerbsServerParams, protocol
-from slotwise.rdma.client.weight_client import plan_load
+from slotwise.rdma.client import weight_client
 from slotwise.rdma.pack.checkpoint import Checkpoint
 from slotwise.rdma.protocol import VerbsClientParams
 from slotwise.rdma.store.manifest import MAX_RECORD_BYTES, decode_expert_manifest
@@ -35,6 +35,15 @@ read_two_rails = partial(protocol.read_rails, read_one=VerbsServerParams.read, e
 read_two_lids = partial(protocol.read_lids, count=2)
 read_manifest = partial(protocol.read_frame, limit=protocol.MAX_EXPERT_MANIFEST, what="manifest")
 decode_weight_manifest = partial(protocol.decode_json, kind=WeightManifest)
+
+
+def plan_load(tensors):
+    """As a client does whose server offers no checksums."""
+
+    def extent_of(tensor):
+        return weight_client.Extent(tensor.offset_in_shard, tensor.offset_in_shard + tensor.len)
+
+    return weight_client.plan_load(tensors, extent_of)
 
 
 def test_server_params():

@@ -15,7 +15,7 @@ from slotwise.rdma import protocol
 from slotwise.rdma.errors import LinkLost, NoVerbs, PeerError
 from slotwise.rdma.protocol import Mode, Offer, RailOffer, VerbsClientParams, VerbsServerParams
 from slotwise.rdma.transport.channel import Channel
-from slotwise.rdma.transport.verbs.devices import MTUS, Device, Port, Priority
+from slotwise.rdma.transport.verbs.devices import MTUS, Device, Port
 from slotwise.rdma.transport.verbs.queue_pair import ABSENT, QueuePair
 
 Regions = Sequence[tuple[int, int]]  # each memory region's base address and rkey
@@ -191,22 +191,20 @@ def _rail_request(device: Device | None, rail: RailOffer | None) -> bytes:
     if device and rail:
         with suppress(NoVerbs):
             gid = device.port().gid(_offered_gids(rail))
-            return protocol.RAIL_REQUEST.pack(gid.address.packed, *_priority(device, rail))
+            priority = device.spec.priority(rail.traffic_class, rail.service_level)
+            return protocol.RAIL_REQUEST.pack(gid.address.packed, *priority)
     return bytes(protocol.RAIL_REQUEST.size)
 
 
 def _connect_queue_pair(device: Device, rail: RailOffer, server: VerbsServerParams) -> QueuePair:
+    priority = device.spec.priority(rail.traffic_class, rail.service_level)
     pair = QueuePair(device, peers=[IPv6Address(server.gid)])
     try:
-        pair.connect(server, rail.mtu, rail.lid, readable=False, priority=_priority(device, rail))
+        pair.connect(server, rail.mtu, rail.lid, readable=False, priority=priority)
     except BaseException:
         pair.close()
         raise
     return pair
-
-
-def _priority(device: Device, rail: RailOffer) -> Priority:
-    return device.spec.priority(rail.traffic_class, rail.service_level)
 
 
 def _pair_in_order(devices: Sequence[Device], offer: Offer) -> dict[int, Device]:
