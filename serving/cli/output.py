@@ -51,7 +51,7 @@ class Job:
             self.answer.follow(self.request.output, is_last or self.request.done)
         return self.answer
 
-    def as_json(self) -> dict:
+    def as_json(self) -> dict[str, Any]:
         answer, request = self.read(is_last=True), self.request
         output: dict = {"prompt": self.prompt.text, "text": answer.text}
         output["token_ids"] = request.output[: answer.num_tokens] if request else []
@@ -77,11 +77,12 @@ class Printer:
 
     def update(self) -> None:
         """Prints what is new. With nothing to stream, it shows progress."""
-        while self._unprinted and (self._unprinted[0].done or self._unprinted[0].read().num_tokens):
-            if not self._unprinted[0].done:
-                self._print_more(is_last=False)
+        while self._unprinted and (self._unprinted[0].read().num_tokens or self._unprinted[0].done):
+            job = self._unprinted[0]
+            self._print_more(job, is_last=job.done)
+            if not job.done:
                 return
-            self._print_more(is_last=True)
+            self._unprinted.popleft()
         if self._status.console.is_terminal:
             self._status.update(self._progress())
             self._status.start()
@@ -89,19 +90,16 @@ class Printer:
             print(self._progress(), file=sys.stderr)
             self._logged = time.monotonic()
 
-    def finish(self, **details: Any) -> dict[str, Any]:
-        """Prints the finished answers, whatever ended the run. Returns the run's statistics."""
+    def finish(self, **details: Any) -> None:
+        """Prints the finished answers, whatever ended the run. `details` join the statistics."""
         seconds = time.monotonic() - self._started
         speed = {"seconds": seconds, "tokens_per_second": self._stats.generated_tokens / seconds}
         stats = asdict(self._stats) | speed | details
         self._status.stop()
-        while self._unprinted:
-            job = self._unprinted[0]
+        for job in self._unprinted:
             job.read()  # It may have met a stop string in the step that was interrupted.
             if job.done or self._num_printed is not None:
-                self._print_more(is_last=True)
-            else:
-                self._unprinted.popleft()
+                self._print_more(job, is_last=True)
         if self._as_json:
             outputs = [job.as_json() for job in self._jobs]
             print(json.dumps({"outputs": outputs, "stats": stats}), flush=True)
@@ -110,7 +108,8 @@ class Printer:
                 _warn(f"{job.prompt.text[:40]!r} failed: {job.error}")
         if unfinished := sum(not job.done for job in self._jobs):
             _warn(f"ended with {unfinished} of {len(self._jobs)} unfinished")
-        return stats
+        elif self._stats.generated_tokens:
+            print(_summary(stats), file=sys.stderr)
 
     def _progress(self) -> str:
         if self._builds_kernels and not self._stats.prefill_tokens:
@@ -120,26 +119,21 @@ class Printer:
             f"{self._stats.prefill_tokens} tokens read, {self._stats.generated_tokens} generated"
         )
 
-    def _print_more(self, is_last: bool) -> None:
-        job = self._unprinted[0]
+    def _print_more(self, job: Job, is_last: bool) -> None:
         self._status.stop()
         if self._num_printed is None and len(self._jobs) > 1:
             print(f"> {job.prompt.text}")
         text = job.read(is_last).text
         print(text[self._num_printed :], end="\n" if is_last else "", flush=True)
-        self._num_printed, self._logged = len(text), time.monotonic()
-        if is_last:
-            self._num_printed = None
-            self._unprinted.popleft()
+        self._num_printed = None if is_last else len(text)
+        self._logged = time.monotonic()
 
 
 def _warn(message: str) -> None:
     print(f"slotwise: {message}", file=sys.stderr)
 
 
-def print_summary(stats: dict) -> None:
-    if not stats["generated_tokens"]:
-        return
+def _summary(stats: dict[str, Any]) -> str:
     parts = [
         f"{stats['generated_tokens']} tokens in {stats['seconds']:.1f} s, "
         f"{stats['tokens_per_second']:.1f} tokens/s",
@@ -157,4 +151,4 @@ def print_summary(stats: dict) -> None:
             f"experts: {uses} uses, {stats['expert_demand_misses'] / uses:.1%} demand misses, "
             f"{stats['expert_reads'] / uses:.2f} reads a use"
         )
-    print("; ".join(parts), file=sys.stderr)
+    return "; ".join(parts)

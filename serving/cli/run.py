@@ -9,18 +9,11 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor
 
 from slotwise.kernels.sampling.penalty import Penalties
-from slotwise.serving.cli.output import Job, Printer, print_summary
+from slotwise.serving.cli.output import Job, Printer
 from slotwise.serving.cli.signals import DeferredSignals
 from slotwise.serving.engine.config import GenerationDefaults, generation_defaults
 from slotwise.serving.engine.engine import Engine
-from slotwise.serving.engine.request import (
-    Request,
-    Stats,
-    checked_prompt,
-    checked_seed,
-    checked_top_k,
-    counting_experts,
-)
+from slotwise.serving.engine.request import Request, Stats, checked_request, counting_experts
 from slotwise.serving.engine.sampling import sample_tokens
 from slotwise.serving.hf.attach import detach
 from slotwise.serving.hf.rope import dynamic_rope, longest_context
@@ -47,14 +40,13 @@ def run_engine(engine: Engine, jobs: Sequence[Job], as_json: bool) -> None:
             engine.clear_prefixes()
             free_pages = cache.free_pages
         finally:
-            stats = printer.finish(
+            printer.finish(
                 device=str(cache.device),
                 kernels=cache.kernels,
                 attention=list(cache.attention_backends),
                 num_pages=cache.num_pages,
                 free_pages=free_pages,
             )
-        print_summary(stats)
 
 
 def run_transformers(model: Any, jobs: Sequence[Job], as_json: bool) -> None:
@@ -96,14 +88,13 @@ def run_transformers(model: Any, jobs: Sequence[Job], as_json: bool) -> None:
                 while job.request and not job.done:
                     generate(job, job.request)
         finally:
-            stats = printer.finish(
+            printer.finish(
                 device=str(model.device),
                 kernels="torch",
                 attention=["transformers"],
                 num_pages=0,
                 free_pages=0,
             )
-        print_summary(stats)
 
 
 class RequestSampler(LogitsProcessor):
@@ -130,30 +121,14 @@ class RequestSampler(LogitsProcessor):
 
 
 def _make_request(
-    model: Any,
-    defaults: GenerationDefaults,
-    prompt: list[int],
-    max_new_tokens: int,
-    temperature: float,
-    top_p: float,
-    top_k: int,
-    seed: int | None,
-    logprobs: bool,
+    model: Any, defaults: GenerationDefaults, prompt: list[int], **options: Any
 ) -> Request:
-    if len(prompt) + max_new_tokens - 1 > (longest := longest_context(model)):
-        asked = f"a prompt of {len(prompt):,} tokens and {max_new_tokens:,} new ones"
+    new_tokens, longest = options["max_new_tokens"], longest_context(model)
+    if len(prompt) + new_tokens - 1 > longest:
+        asked = f"a prompt of {len(prompt):,} tokens and {new_tokens:,} new ones"
         raise ValueError(f"{asked} exceed the maximum length of {longest:,}")
-    vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    return Request(
-        id=0,
-        prompt=checked_prompt(prompt, vocabulary),
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=checked_top_k(top_k, vocabulary),
-        seed=checked_seed(seed, temperature),
-        stop_tokens=frozenset(defaults.stop_tokens),
-        namespace=None,
-        logprobs=[] if logprobs else None,
-        repetition_penalty=defaults.repetition_penalty,
-    )
+    vocab_size = model.config.get_text_config(decoder=True).vocab_size
+    request = checked_request(vocab_size, id=0, prompt=prompt, **options)
+    request.stop_tokens = frozenset(defaults.stop_tokens)
+    request.repetition_penalty = defaults.repetition_penalty
+    return request
