@@ -63,11 +63,9 @@ def doctor(
 def _run_checks(build: bool) -> Iterator[CheckResult]:
     libraries = [_library(name, module) for name, module in _LIBRARIES.items()]
     yield from libraries
-    has_gpu = False
-    if libraries[0].remedy is None:
-        gpus = list(_gpu())
-        has_gpu = gpus[0].remedy is None
-        yield from gpus
+    gpus = list(_gpus()) if libraries[0].remedy is None else []
+    has_gpu = any(gpu.remedy is None for gpu in gpus)
+    yield from gpus
     yield from toolchain(required=has_gpu)
     yield from _rdma()
     if build and has_gpu:
@@ -75,9 +73,7 @@ def _run_checks(build: bool) -> Iterator[CheckResult]:
     elif build:
         yield CheckResult("kernel build", "needs a GPU", "use a host that has one", required=True)
     elif has_gpu:
-        yield CheckResult(
-            "kernel build", "not tried: `slotwise doctor --build` builds and runs one"
-        )
+        yield CheckResult("kernel build", "not tried: `slotwise doctor --build` tries one")
 
 
 def _library(name: str, module: str) -> CheckResult:
@@ -92,22 +88,20 @@ def _library(name: str, module: str) -> CheckResult:
     except Exception as error:  # A broken install can raise anything.
         return CheckResult(name, str(error).partition("\n")[0], remedy, required)
     if not wanted.specifier.contains(version, prereleases=True):
-        return CheckResult(
-            name, f"{version}, but slotwise needs {wanted.specifier}", remedy, required
-        )
+        detail = f"{version}, but slotwise needs {wanted.specifier}"
+        return CheckResult(name, detail, remedy, required)
     return CheckResult(name, version)
 
 
-def _gpu() -> Iterator[CheckResult]:
+def _gpus() -> Iterator[CheckResult]:
     import torch
 
     if not torch.cuda.is_available():
-        without = "generation runs on the CPU, with torch kernels and attention"
+        detail = "generation runs on the CPU, with torch kernels and attention"
+        remedy = "use a host on which nvidia-smi lists a card"
         if torch.version.cuda is None and shutil.which("nvidia-smi"):
-            remedy = f"{_PIP} --force-reinstall torch"
-            yield CheckResult("GPU", f"this torch has no CUDA: {without}", remedy)
-        else:
-            yield CheckResult("GPU", without, "use a host on which nvidia-smi lists a card")
+            detail, remedy = f"this torch has no CUDA: {detail}", f"{_PIP} --force-reinstall torch"
+        yield CheckResult("GPU", detail, remedy)
         return
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)
@@ -155,13 +149,14 @@ def toolchain(required: bool) -> Iterator[CheckResult]:
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     header = Path(sysconfig.get_path("include", scheme), "Python.h")
     headers = f"apt-get install python3.{sys.version_info.minor}-dev"
-    results = [
-        _cuda_toolkit(),
-        _tool("ninja", ninja, f"{_PIP} ninja"),
-        _tool("c++", cxx, "apt-get install g++, or set CXX"),
-        _tool("Python.h", str(header) if header.is_file() else None, headers),
-    ]
-    return (result._replace(required=required) for result in results)
+    yield _cuda_toolkit()._replace(required=required)
+    for name, path, remedy in (
+        ("ninja", ninja, f"{_PIP} ninja"),
+        ("c++", cxx, "apt-get install g++, or set CXX"),
+        ("Python.h", header if header.is_file() else None, headers),
+    ):
+        missing = CheckResult(name, "needed to build GPU kernels", remedy, required)
+        yield CheckResult(name, str(path)) if path else missing
 
 
 def build_and_run(device: str) -> CheckResult:
@@ -194,14 +189,6 @@ def build_and_run(device: str) -> CheckResult:
     return CheckResult("kernel build", f"{', '.join(cache.attention_backends)} agrees with torch")
 
 
-def _tool(name: str, path: str | None, remedy: str) -> CheckResult:
-    return (
-        CheckResult(name, path)
-        if path
-        else CheckResult(name, "needed to build GPU kernels", remedy)
-    )
-
-
 def _cuda_toolkit() -> CheckResult:
     remedy = "install the CUDA toolkit of torch's version, and set CUDA_HOME to it"
     try:
@@ -218,9 +205,8 @@ def _cuda_toolkit() -> CheckResult:
         if candidate and _lacking_in(candidate) is None:
             remedy = f"export CUDA_HOME={shlex.quote(str(candidate))}"
             break
-    return CheckResult(
-        "CUDA toolkit", f"FlashInfer looks in {home}, which has no {lacking}", remedy
-    )
+    detail = f"FlashInfer looks in {home}, which has no {lacking}"
+    return CheckResult("CUDA toolkit", detail, remedy)
 
 
 def _lacking_in(home: Path) -> str | None:

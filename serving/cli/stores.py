@@ -36,7 +36,6 @@ def pack(
 
 def verify(store: Annotated[Path, typer.Argument(help="An expert store.")]) -> None:
     """Check every record of an expert store, and name the damaged ones."""
-
     opened = ExpertStore(store)
     layers, damaged = opened.manifest.num_moe_layers, set()
     with _progress("verifying") as advance:
