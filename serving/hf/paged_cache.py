@@ -3,7 +3,8 @@
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, cast
 
@@ -225,7 +226,8 @@ class PagedCache(Cache):
                 self._lease.ids.append(self.pool.acquire(next(self._pools.request_ids)).request_id)
 
     def reserve(self, capacity: Capacity) -> None:
-        self._change(self._reserve, capacity)
+        with lock_of(self.model.config), self._changing():
+            self._reserve(capacity)
 
     def release(self) -> None:
         """Frees the pages now, because a traceback may keep the cache alive for long."""
@@ -244,16 +246,13 @@ class PagedCache(Cache):
         """Takes pages for the next `tokens` columns, and serves the attention of `forward`."""
         self._check_alive()
         is_real = self._checked_mask(rows, tokens, mask)
-
-        def run() -> Result:
+        with lock_of(self.model.config), self._changing():
             self._reserve(Capacity(rows, is_real.shape[1], tokens))
             attention = self._start_step(is_real[:, -tokens:])
             config, check = self.model.config, MaskCheck.VALUES
             result = run_paged(config, attention, forward, mask_check=check, linears=linears)
             self._mask.is_real = is_real
-            return result
-
-        return self._change(run)
+        return result
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -264,11 +263,19 @@ class PagedCache(Cache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drops the last `-tokens_to_remove` columns."""
-        self._check_crop(int(tokens_to_remove))
-        self._change(self._crop, int(tokens_to_remove))
+        change = int(tokens_to_remove)
+        self._check_crop(change)
+        with lock_of(self.model.config), self._changing():
+            for layer in self._recurrent_layers():
+                if layer.record_past:  # Even a crop of nothing drops what was recorded.
+                    layer.crop(change)
+            if change:
+                self._truncate(change)
 
     def reset(self) -> None:
-        self._change(self._reset)
+        with lock_of(self.model.config), self._changing():
+            self.layers = self._new_layers()
+            self._truncate(0)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -278,8 +285,22 @@ class PagedCache(Cache):
         self.batch_select_indices(rows.repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
+        """A row's first child takes over its slot, and the others fork it."""
         rows = torch.arange(self.batch_size, device="cpu")
-        self._change(self._select, rows[torch.as_tensor(indices, device="cpu")])
+        parents = rows[torch.as_tensor(indices, device="cpu")]
+        with lock_of(self.model.config), self._changing():
+            self._reserve(Capacity(len(parents), self._mask.is_real.shape[1]))
+            self._lease.ids = ids = [self._lease.ids[parent] for parent in parents.tolist()]
+            self._pools.collect(self.pool)
+            taken = set()
+            for row, parent in enumerate(ids):
+                if parent in taken:
+                    ids[row] = next(self._pools.request_ids)
+                    self._allocating(self.pool.fork, parent, ids[row])
+                taken.add(parent)
+            self._mask.is_real = self._mask.is_real[parents]
+            for layer in self._recurrent_layers():
+                layer.reorder_cache(cast(torch.LongTensor, parents))
 
     def __deepcopy__(self, memo: dict) -> "PagedCache":
         if current_attention() is None:  # A hook may copy the cache in a pass, while it is dirty.
@@ -288,20 +309,22 @@ class PagedCache(Cache):
         twin.open(Capacity(self.batch_size, self.pool.max_seq_len, self._croppable_tokens()))
         twin._mask.is_real = self._mask.is_real
         twin.layers = copy.deepcopy(self.layers, {id(self._mask): twin._mask})
-        twin._change(twin._copy_rows, self._lease)
+        with lock_of(self.model.config), twin._changing():
+            twin._copy_rows(self._lease)
         return twin
 
-    def _change(self, change: Callable[..., Result], *args: Any) -> Result:
-        with lock_of(self.model.config), inference():
-            self._check_alive()
-            self._pools.collect(self.pool)
-            try:
-                self._dirty = True
-                result = change(*args)
-                self._dirty = False
-                return result
-            finally:
-                self._recover_if_dirty()
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """The caller takes the lock, because Ctrl-C can stop a generator from releasing it."""
+        self._check_alive()
+        self._pools.collect(self.pool)
+        try:
+            self._dirty = True
+            with inference():
+                yield
+            self._dirty = False
+        finally:
+            self._recover_if_dirty()
 
     def _recover_if_dirty(self) -> None:
         """Half-changed rows cannot be recomputed here, so only the pool is recovered."""
@@ -363,37 +386,11 @@ class PagedCache(Cache):
         self.pool.set_decoding(list(new_tokens))
         return self.pool.decode_step()
 
-    def _crop(self, change: int) -> None:
-        for layer in self._recurrent_layers():
-            if layer.record_past:  # Even a crop of nothing drops what was recorded.
-                layer.crop(change)
-        if change:
-            self._truncate(change)
-
-    def _reset(self) -> None:
-        self.layers = self._new_layers()
-        self._truncate(0)
-
     def _truncate(self, end: int) -> None:
         self._mask.is_real = self._mask.is_real[:, :end]
         lengths = self._mask.is_real.sum(1).tolist()
         for request_id, length in zip(self._lease.ids, lengths, strict=True):
             self.pool.truncate(request_id, length)
-
-    def _select(self, parents: Tensor) -> None:
-        """A row's first child takes over its slot, and the others fork it."""
-        self._reserve(Capacity(len(parents), self._mask.is_real.shape[1]))
-        self._lease.ids = ids = [self._lease.ids[parent] for parent in parents.tolist()]
-        self._pools.collect(self.pool)
-        taken = set()
-        for row, parent in enumerate(ids):
-            if parent in taken:
-                ids[row] = next(self._pools.request_ids)
-                self._allocating(self.pool.fork, parent, ids[row])
-            taken.add(parent)
-        self._mask.is_real = self._mask.is_real[parents]
-        for layer in self._recurrent_layers():
-            layer.reorder_cache(cast(torch.LongTensor, parents))
 
     def _copy_rows(self, source: _Lease) -> None:
         for old, new in zip(source.ids, self._lease.ids, strict=True):
