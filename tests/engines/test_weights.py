@@ -69,13 +69,13 @@ def load(request, serve, tmp_path):
 
 @pytest.mark.parametrize(("rank", "ranks"), [(0, 1), (0, 2), (1, 2), (3, 4)])
 def test_a_rank_gets_its_share_and_reads_only_its_rows(serve, tensors, monkeypatch, rank, ranks):
-    model, read, transfer = Rank(rank, ranks), [], WeightClient._transfer
+    model, read, load = Rank(rank, ranks), [], WeightClient._load
 
     def counted(client, wanted):
         read.extend(info.len for info in wanted)
-        return transfer(client, wanted)
+        return load(client, wanted)
 
-    monkeypatch.setattr(WeightClient, "_transfer", counted)
+    monkeypatch.setattr(WeightClient, "_load", counted)
     with serve() as server:
         target = Target("model", tp_rank=rank, tp_size=ranks)
         load_weights(model, model.load, Options(server.address), target)
