@@ -23,7 +23,7 @@ from slotwise.serving.plugins.options import Options
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
-_UNWRITTEN = 0x7FA5_C3E1_96D2_7FB4  # eight bytes that a checkpoint will not hold by chance
+_UNWRITTEN = 0x7FA5_C3E1_96D2_7FB4  # No checkpoint holds these eight bytes by chance.
 _HOST = torch.device("cpu")
 _NEED_NO_DATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
@@ -36,13 +36,13 @@ _NEED_NO_DATA = {
 class Target:
     """The model that an engine is loading, and this rank's share of it."""
 
-    path: str  # a hub name or a folder
+    path: str  # This is a hub name or a folder.
     revision: str | None = None
     ties_embeddings: bool = False
     is_draft: bool = False
     tp_rank: int = 0
     tp_size: int = 1
-    has_every_layer: bool = True  # and every expert
+    has_every_layer: bool = True  # It is false under pipeline or expert parallelism.
 
     def folder(self) -> Path | None:
         """The model's folder, or its snapshot in the hub cache. It downloads nothing."""
@@ -79,6 +79,11 @@ def connect(options: Options, target: Target) -> WeightClient:
     return client
 
 
+def require_one_checkpoint(model: torch.nn.Module) -> None:
+    if getattr(model, "secondary_weights", ()):
+        raise UnsupportedFeature("a model whose weights lie in several checkpoints")
+
+
 def load_weights(
     model: torch.nn.Module,
     load: Callable[[NamedTensors], object],
@@ -87,8 +92,7 @@ def load_weights(
     experts: ExpertClient | None = None,
 ) -> None:
     """Calls `load`, the engine's own routine for `model`, on all tensors but remote `experts`."""
-    if getattr(model, "secondary_weights", ()):
-        raise UnsupportedFeature("a model whose weights lie in several checkpoints")
+    require_one_checkpoint(model)
     # Weights that are quantised as they arrive start on "meta", and may be read after `load`.
     deferred = any(weight.is_meta for weight in model.parameters())
     on_demand = (target.tp_size > 1 or not target.has_every_layer) and not deferred

@@ -55,8 +55,9 @@ class SlotwiseModelLoader(BaseModelLoader):
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """vLLM calls this to reload weights, as after level 2 of sleep mode."""
-        from slotwise.serving.plugins.weights import connect
+        from slotwise.serving.plugins.weights import connect, require_one_checkpoint
 
+        require_one_checkpoint(model)
         if self._options.experts is not None:
             raise UnsupportedFeature("reloading a model with remote experts")
         with connect(self._options, _target(model_config)) as client:

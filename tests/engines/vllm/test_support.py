@@ -3,12 +3,15 @@
 import tests.engines.vllm.cpu  # noqa: F401
 
 # isort: split
+from types import SimpleNamespace
+
 import pytest
 import torch
 from vllm.config import CompilationConfig, CompilationMode
 from vllm.v1.worker.gpu import attn_utils
 
 from slotwise.kvcache import LayerSpec
+from slotwise.serving.plugins.vllm.loader import SlotwiseModelLoader
 from tests.engines.replayed_step import PLAIN
 from tests.engines.vllm.layer import OURS, Layer
 
@@ -34,6 +37,12 @@ def test_a_mistyped_setting_is_refused_before_the_first_step(monkeypatch):
     monkeypatch.setenv("SLOTWISE_CASCADE", "ture")
     with pytest.raises(ValueError, match="SLOTWISE_CASCADE"):
         Layer(OURS, 1)
+
+
+def test_a_model_with_several_checkpoints_is_not_reloaded_in_part():
+    loader = SlotwiseModelLoader(SimpleNamespace(model_loader_extra_config={"experts": "unused"}))
+    with pytest.raises(ValueError, match="several checkpoints"):
+        next(loader.get_all_weights(None, SimpleNamespace(secondary_weights=["audio"])))
 
 
 @pytest.mark.parametrize("spec", [PLAIN, LATENT], ids=["plain", "latent"])
