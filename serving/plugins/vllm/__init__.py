@@ -6,7 +6,7 @@ from slotwise.serving.plugins.vllm import compat
 
 
 def register() -> None:
-    """It raises nothing, since that would stop a vLLM whose user never chose us."""
+    """Raises nothing, since that would stop a vLLM whose user never chose us."""
     choices = {
         "--attention-backend SLOTWISE": _register_backends,
         "--load-format slotwise": _register_loader,

@@ -40,10 +40,23 @@ class BackendMixin:
 
 
 class BuilderMixin:
-    """How both of our builders take part in CUDA graphs and speculative decoding."""
+    """How both of our builders plan, and take part in CUDA graphs and speculative decoding."""
 
     requires_block_table_width = True
     supports_draft_decode_metadata_update = True
+
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: Any,
+        device: torch.device,
+        block_table_width: int,
+        **options: Any,
+    ) -> None:
+        group = kv_cache_spec, layer_names, vllm_config, device
+        super().__init__(*group, **options)  # type: ignore[call-arg]
+        self._planner = AttentionPlanner(*group, block_table_width)
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
@@ -104,20 +117,10 @@ class SlotwiseMetadataBuilder(BuilderMixin, AttentionMetadataBuilder):
         super().__init_subclass__()
         compat.drop_chunked_overrides(cls)
 
-    def __init__(
-        self,
-        kv_cache_spec: Any,
-        layer_names: list[str],
-        vllm_config: Any,
-        device: torch.device,
-        block_table_width: int,
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         if type(self) is not SlotwiseMetadataBuilder and not compat.is_chunked(type(self)):
             raise UnsupportedFeature(f"layers that need {type(self).__name__}")
-        self._planner = AttentionPlanner(
-            kv_cache_spec, layer_names, vllm_config, device, block_table_width
-        )
+        super().__init__(*args, **kwargs)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
@@ -186,9 +189,8 @@ class SlotwiseImpl(AttentionImpl):
         if kv_cache.numel():
             tokens = min(len(key), len(slot_mapping))  # Either may be padded.
             new = key[:tokens], value[:tokens], slot_mapping[:tokens]
-            torch.ops.slotwise.append(
-                *new, *self._pages(kv_cache), *compat.kv_scales(layer), "auto"
-            )
+            pages, scales = self._pages(kv_cache), compat.kv_scales(layer)
+            torch.ops.slotwise.append(*new, *pages, *scales, "auto")
 
     def forward(
         self,

@@ -84,7 +84,7 @@ class Method(FusedMoEMethodBase):
     """Rank `r` of `n` reads and computes the experts `e` with `e % n == r`. vLLM sums the ranks."""
 
     cache: CachedExperts
-    next_router: tuple[int, Any] | None = None  # the next MoE layer's index, and its router
+    next_router: tuple[int, Any] | None = None  # This has the next MoE layer's index and router.
 
     def __init__(self, layer: RoutedExperts, client: ExpertClient) -> None:
         super().__init__(moe := layer.moe_config)

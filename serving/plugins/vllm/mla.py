@@ -49,18 +49,8 @@ class SlotwiseMLAMetadataBuilder(BuilderMixin, MLACommonMetadataBuilder):
     query_len_support = QueryLenSupport.VARLEN
     supports_non_causal_multi_token_decode = True
 
-    def __init__(
-        self,
-        kv_cache_spec: Any,
-        layer_names: list[str],
-        vllm_config: Any,
-        device: torch.device,
-        block_table_width: int,
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device, SlotwiseMLAMetadata)
-        self._planner = AttentionPlanner(
-            kv_cache_spec, layer_names, vllm_config, device, block_table_width
-        )
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs, metadata_cls=SlotwiseMLAMetadata)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:

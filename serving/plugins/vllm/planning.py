@@ -51,7 +51,7 @@ class PlanInputs:
 
     @cached_property
     def on_host(self) -> dict[str, Any] | None:
-        """Those of a plan on the host, if the batch has prefills and every length is exact."""
+        """The arguments of a plan on the host, if the batch has prefills and exact lengths."""
         query_lens, bounds = self._query_lens, self._common.seq_lens_cpu_upper_bound
         if query_lens is None or bounds is None or self.is_captured:
             return None
