@@ -6,22 +6,13 @@ from typing import TYPE_CHECKING, Any
 from slotwise.serving.patches import patch_transformers
 
 if TYPE_CHECKING:
-    from slotwise.serving.engine.engine import Engine
-    from slotwise.serving.engine.request import Request
-    from slotwise.serving.errors import UnsupportedFeature
-    from slotwise.serving.hf.attach import attach, detach
-    from slotwise.serving.moe.loader import load_model
-    from slotwise.serving.moe.lora import load_adapter
-
-__all__ = [
-    "Engine",
-    "Request",
-    "UnsupportedFeature",
-    "attach",
-    "detach",
-    "load_adapter",
-    "load_model",
-]
+    from slotwise.serving.engine.engine import Engine as Engine
+    from slotwise.serving.engine.request import Request as Request
+    from slotwise.serving.errors import UnsupportedFeature as UnsupportedFeature
+    from slotwise.serving.hf.attach import attach as attach
+    from slotwise.serving.hf.attach import detach as detach
+    from slotwise.serving.moe.loader import load_model as load_model
+    from slotwise.serving.moe.lora import load_adapter as load_adapter
 
 # These are imported on first use, so that the command line and the servers start without torch.
 _HOMES = {
@@ -33,6 +24,7 @@ _HOMES = {
     "load_adapter": "moe.lora",
     "load_model": "moe.loader",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -100,9 +100,9 @@ class Engine:
         self._has_warned_of_saturation = False
         self._ids = itertools.count()
         self._lock = threading.RLock()
-        # It is held in a step. A lock serves as the flag, because Ctrl-C cannot leave it set.
+        # `_change` holds this. It is a lock and not a flag, so that Ctrl-C cannot leave it set.
         self._changing = threading.Lock()
-        self._deferred: list[Callable[[], None]] = []
+        self._deferred: list[Callable[[], None]] = []  # These calls came within a step.
         self._dirty = False
 
     @property
@@ -111,7 +111,7 @@ class Engine:
 
     @property
     def eager_reason(self) -> str | None:
-        """Why decode steps cannot be captured in a graph, if they cannot."""
+        """Says why decode steps cannot be captured in a graph, if they cannot."""
         return self._runner.eager_reason
 
     def submit(
@@ -170,7 +170,7 @@ class Engine:
         return request
 
     def step(self) -> list[Request]:
-        """Runs a step with prompts, or a burst of decode steps. Returns who advanced or failed."""
+        """Runs a prefill step or a decode burst. Returns the requests that advanced or failed."""
         advanced = self._change(lambda: self._model_watch.run_step(self._step) if self.busy else [])
         if self._saturated_layers and not self._has_warned_of_saturation:
             self._has_warned_of_saturation = True
@@ -255,6 +255,7 @@ class Engine:
         self._runner.capture_model()
 
     def _change(self, change: Callable[[], Result]) -> Result:
+        """Every change but `submit` goes through here, so that one recovery serves them all."""
         with self._lock:
             if self._changing.locked():
                 raise RuntimeError("a hook or signal handler cannot run the engine within its step")

@@ -87,7 +87,7 @@ class InputBatch:
         self.req_ids = []
 
     def enable_penalties(self) -> None:
-        """Graphs must be captured again afterwards."""
+        """Allocates the penalty's tensors, after which graphs must be captured again."""
         self.clear()
         if self.buffers.history is None:
             history = self.buffers.lengths.new_zeros(self._history_shape)
@@ -109,7 +109,7 @@ class InputBatch:
         return Penalties(self.repetition_penalties[:num_reqs], *self.token_history(num_reqs))
 
     def prefill_penalties(self, batch: dict[Request, int]) -> Penalties | None:
-        """A row whose prompt goes on in a later step needs none, since its sample is discarded."""
+        """A row with more prompt to come gets no penalty, since its sample is discarded."""
         history, device = self.buffers.history, self._device
         if self.repetition_penalties is None or history is None:
             return None
@@ -153,7 +153,7 @@ class ModelRunnerOutput(NamedTuple):
 
 
 def pack_step(tokens: torch.Tensor, logprobs: torch.Tensor, matches: torch.Tensor) -> torch.Tensor:
-    """Joins two of `[num_reqs, query_len]` and one of `[num_reqs]` in one int32 tensor."""
+    """Packs a step's results into `[num_reqs, 2 * query_len + 1]` int32, for one copy."""
     return torch.cat([tokens.int(), logprobs.view(torch.int32), matches[:, None]], 1)
 
 

@@ -427,10 +427,10 @@ class _WatchedHook(NamedTuple):
             return self.hook(module, *arguments)
         tensors = _tensors_in(arguments)
         copies = [(t, t.clone()) for t in tensors if compares_values and not capturing(t.device)]
-        versions = _versions(tensors)
+        versions = _write_counts(tensors)
         result = self.hook(module, *arguments)
         is_replaced = result is not None and result is not arguments[-1]
-        is_written = _versions(_tensors_in(arguments)) != versions
+        is_written = _write_counts(_tensors_in(arguments)) != versions
         if is_replaced or is_written or not all(torch.equal(*pair) for pair in copies):
             raise _HookIntervened
         return result
@@ -440,5 +440,5 @@ def _tensors_in(arguments: tuple) -> list[torch.Tensor]:
     return [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
 
 
-def _versions(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
+def _write_counts(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
     return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]

@@ -129,7 +129,7 @@ def counting_experts(model: torch.nn.Module, stats: Stats) -> Iterator[None]:
 def checked_request(vocab_size: int, logprobs: bool, **fields: Any) -> Request:
     """Makes a request from a caller's values. `top_k` and `seed` may be None."""
     r = Request(**fields, logprobs=[] if true_or_false("logprobs", logprobs) else None)
-    r.prompt = checked_prompt(r.prompt, vocab_size)
+    r.prompt = _token_ids(r.prompt, vocab_size)
     r.temperature, r.top_p = checked_sampling(r.temperature, r.top_p)
     r.repetition_penalty = checked_repetition_penalty(r.repetition_penalty)
     r.stop_tokens = checked_stop_tokens(r.stop_tokens)
@@ -160,19 +160,6 @@ def checked_repetition_penalty(penalty: Any) -> float:
     return penalty
 
 
-def checked_top_k(top_k: int | None, vocabulary: int) -> int:
-    """Returns 0 for a `top_k` that would keep every token."""
-    top_k = 0 if top_k is None else whole_number("top_k", top_k, 0)
-    return top_k if top_k < vocabulary else 0
-
-
-def checked_seed(seed: int | None, temperature: float) -> int:
-    """The default follows `torch.manual_seed`, so that processes which share one draw alike."""
-    if seed is not None:
-        return whole_number("seed", seed, 0, _MAX_SEED)
-    return int(torch.randint(_MAX_SEED, (), device="cpu")) if temperature else 0
-
-
 def prompt_length(prompt: Any) -> int:
     if isinstance(prompt, str | bytes):
         raise TypeError("a prompt is a list of token ids: tokenize the text first")
@@ -182,7 +169,7 @@ def prompt_length(prompt: Any) -> int:
         raise TypeError(f"a prompt is a list of token ids, not {prompt!r}") from None
 
 
-def checked_prompt(prompt: Any, vocabulary: int) -> list[int]:
+def _token_ids(prompt: Any, vocab_size: int) -> list[int]:
     try:
         ids = list(map(operator.index, prompt.tolist() if hasattr(prompt, "tolist") else prompt))
     except TypeError:
@@ -191,7 +178,7 @@ def checked_prompt(prompt: Any, vocabulary: int) -> list[int]:
         raise ValueError("the prompt is empty")
     # On a GPU, an id out of range would end every request with a device assertion.
     for extreme in min(ids), max(ids):
-        whole_number("a token id", extreme, 0, vocabulary - 1)
+        whole_number("a token id", extreme, 0, vocab_size - 1)
     return ids
 
 

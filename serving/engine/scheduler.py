@@ -29,7 +29,7 @@ class SchedulerOutput:
 
     @property
     def unfinished(self) -> list[Request]:
-        """The other rows finished after a burst was scheduled ahead, and are padding in it."""
+        """Leaves out the rows that finished after the burst was scheduled, and now pad it."""
         return [request for request in self.num_scheduled_tokens if not request.done]
 
     @property
@@ -46,11 +46,11 @@ class Scheduler:
         self._config, self._cache, self._drafts, self._stats = config, cache, drafts, stats
         self._prefixes = PrefixIndex(cache) if config.share_prefixes else None
         self.model_id: Hashable = None  # Only the prefixes that this model computed are reused.
-        # These are in order of arrival.
+        # These three are in order of arrival.
         self.requests: dict[Request, bool] = {}  # True once the request has been admitted.
         self._waiting: OrderedDict[Request, None] = OrderedDict()
         self._running: dict[Request, Hashable] = {}  # Each maps to its namespace of prefixes.
-        # These keep their pages until they are published, which would wait for a burst in flight.
+        # Finished requests keep their pages, since publishing would wait for a burst in flight.
         self._finished: dict[Request, Hashable] = {}
         self._pool_is_full = False  # Admission is not tried again until a request leaves.
         self._decode_next = False  # A burst goes before the next chunk of a long prompt.

@@ -1,4 +1,4 @@
-"""Speculative decoding: decides whether a burst verifies drafts, which makes each step dearer.
+"""Speculative decoding: decides whether a burst verifies drafts, which makes each step slower.
 
 The choice follows from the tokens so far and not from a clock, so a run can be repeated.
 """
@@ -35,7 +35,7 @@ class DraftPolicy:
         self._estimates: WeakKeyDictionary[Request, _AcceptanceEstimate] = WeakKeyDictionary()
 
     def pays(self, requests: list[Request]) -> bool:
-        """Whether a step with drafts should give more tokens for its cost than a plain one."""
+        """Tells whether drafts should give more tokens for their cost than a plain step."""
         if not self._drafts:
             return False
         rates = (self._estimates.setdefault(r, _AcceptanceEstimate()).rate for r in requests)

@@ -45,7 +45,7 @@ _REFUSED_ARGUMENTS = {
 
 
 class AttentionArgs(NamedTuple):
-    """What a layer passes to its attention function, besides Q, K and V."""
+    """Holds what a layer passes to its attention function, besides Q, K and V."""
 
     scale: float | None
     masks: tuple[CausalMask, ...]  # Each of them equals the layer's mask.
@@ -210,7 +210,7 @@ def eager_attention_of(module: nn.Module) -> Any:
 
 
 def _register(implementation: str | None) -> str:
-    """Names an implementation that is ours inside `run_paged`, and the given one elsewhere."""
+    """Registers an implementation that is paged inside `run_paged`, and stock elsewhere."""
     stock = _stock_names.get(implementation or "", implementation) or "eager"
     # The name is in hex, because models look for words such as "flash" in it.
     name = f"slotwise-{stock.encode().hex()}"
@@ -333,12 +333,12 @@ class PassThroughCache(Cache):
 
 
 def offsets_of(positions: Tensor) -> Tensor:
-    """The `past` with which `arange(tokens) + past` gives each packed token its own position."""
+    """Returns the `past` for which `arange(tokens) + past` is each packed token's position."""
     return positions - torch.arange(len(positions), device=positions.device)
 
 
 def empty_layers(config: PreTrainedConfig) -> list[Any]:
-    """The layers of transformers' own cache, where a recurrent one keeps nothing but its state."""
+    """Returns the layers of transformers' own cache. A recurrent one keeps only its state."""
     return [
         LinearAttentionLayer(layer.number_of_states) if is_recurrent(layer) else layer
         for layer in DynamicCache(config=config).layers

@@ -25,7 +25,7 @@ _PREFERS_ONEDNN = _HAS_AVX512 and not _IS_INTEL and torch.backends.mkldnn.is_ava
 
 
 def find_cpu_linears(model: nn.Module) -> list[nn.Linear]:
-    """The layers that would gain. One that is added later just runs as it would have."""
+    """Returns the layers that would gain. One that is added later runs torch's own code."""
     if not torch.backends.mkl.is_available():
         return []
     linears = [each for each in model.modules() if type(each) is nn.Linear]
@@ -37,7 +37,7 @@ def linear_patches(linears: Sequence[nn.Linear]) -> list[Patch]:
 
 
 def is_stock_linear(module: Any) -> bool:
-    """Whether it computes `input @ weight.T + bias`, by torch's method or by ours."""
+    """Tells whether it computes `input @ weight.T + bias`, by torch's method or by ours."""
     if type(module) is not nn.Linear:
         return False
     return not has_own_forward(module) or getattr(module.forward, "__func__", None) is _forward

@@ -65,8 +65,6 @@ _Pairs = list[tuple[Tensor, Tensor]]  # Each holds our result and the expected o
 
 @dataclass(frozen=True, eq=False)
 class ModelInfo:
-    """The result of `inspect_model`."""
-
     # These three have an entry for each call of attention, in the order of a forward pass.
     layers: tuple[LayerSpec, ...]
     expansions: tuple[Expansion | None, ...]  # None unless the layer uses MLA
@@ -82,7 +80,7 @@ class ModelInfo:
     mixers: Sequence[Mixer] = ()
 
     def is_current(self, model: PreTrainedModel) -> bool:
-        """Whether the model is as it was when it was inspected."""
+        """Tells whether the model is unchanged since this inspection."""
         return inspect_model(model).signature is self.signature
 
     def check_length(self, length: int) -> None:
@@ -122,7 +120,7 @@ def inspect_model(
 
 
 def unwrap(model: nn.Module) -> PreTrainedModel:
-    """The transformers model itself, which PEFT or torch.compile may have wrapped."""
+    """Returns the transformers model itself, which PEFT or torch.compile may have wrapped."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a loaded transformers model, not a {type(model).__name__}")
     for module in model.modules():
@@ -136,7 +134,7 @@ def takes(model: PreTrainedModel, argument: str) -> bool:
 
 
 def cache_argument(model: PreTrainedModel) -> str:
-    """The name of the forward pass's cache argument, which changed within transformers 5."""
+    """Names the forward pass's cache argument, which changed within transformers 5."""
     return "cache" if takes(model, "cache") else "past_key_values"
 
 
@@ -261,7 +259,7 @@ def _reference_attention(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -
 
 
 def _record_layers(model: PreTrainedModel) -> tuple[ModelInfo, _Pairs]:
-    """Also returns each layer's output and the logits, beside those of the stock model."""
+    """Records each layer's spec, and pairs its output and the logits with the stock model's."""
     recorder = _LayerSpecRecorder(model)
     cache = PassThroughCache(recorder, empty_layers(model.config))
     (logits,) = _dummy_run(model, recorder, cache, recorder.calls.append)
@@ -516,7 +514,7 @@ def _find_mixers(model: PreTrainedModel) -> list[Mixer]:
 
 
 def _resumes(model: PreTrainedModel, call: partial, cache: Cache, layer_idx: int) -> bool:
-    """Whether a chunk of tokens continues from every earlier state. NaN shows it in any dtype."""
+    """Tells whether a chunk of tokens reads every earlier state. NaN shows it in any dtype."""
     sample = cache.layers[layer_idx]
     is_read = []
     for poisoned in states_in(sample):
@@ -536,7 +534,7 @@ def _resumes(model: PreTrainedModel, call: partial, cache: Cache, layer_idx: int
 def _agree(
     model: PreTrainedModel, pairs: _Pairs, run_again: Callable[[], _Pairs], if_unsure: bool = False
 ) -> bool:
-    """Whether two runs differ by no more than rounding.
+    """Tells whether two runs differ by no more than rounding.
 
     The runs are arranged to round alike, so one tolerance serves every dtype. If they still differ,
     they are repeated in a wider dtype, which shrinks rounding and leaves a real difference as it
@@ -566,7 +564,7 @@ def _pairs(ours: list[Tensor], theirs: list[Tensor]) -> _Pairs:
 
 
 def _max_error(pairs: _Pairs) -> float:
-    """The largest relative error, or NaN if there is one."""
+    """Returns the largest relative error, or NaN if there is one."""
     errors, tiny = [], torch.finfo(torch.float32).tiny
     for ours, theirs in pairs:
         # Logits that a model masks with the lowest number must not drown the others.

@@ -27,7 +27,7 @@ class CausalMask(NamedTuple):
     chunk: int | None = None
 
     def hidden(self, length: int, device: torch.device) -> torch.Tensor:
-        """`[queries, keys]`, true where the query may not see the key."""
+        """Returns `[queries, keys]`, which is true where the query may not see the key."""
         key = torch.arange(length, device=device)
         query = key[:, None]
         hidden = (key > query) | (query - key >= (self.window or length))
@@ -50,7 +50,7 @@ class MaskKind:
 
 
 class MaskCheck(Enum):
-    """How much of a mask may be read to tell its kind. Each level includes those before it."""
+    """Says how much of a mask may be read to tell its kind. Each level includes those above."""
 
     CODE = auto()  # the mask function's code, which needs nothing from the device
     BLOCKS = auto()  # which tokens see each other in both directions, as an image's do
@@ -90,7 +90,7 @@ def _without_empty_blocks(function: Callable, check: MaskCheck) -> Callable:
 
 
 def _code_of(function: Callable) -> tuple:
-    """The code objects of a mask function and of those that it combines."""
+    """Returns the code objects of a mask function and of those that it combines."""
     return function.__code__, *(getattr(part, "__code__", None) for part in _parts(function))
 
 

@@ -38,13 +38,13 @@ class Expansion(NamedTuple):
 
 
 def absorb_into_queries(q: torch.Tensor, w_uk: torch.Tensor) -> torch.Tensor:
-    """`[tokens, heads, size + rotary]` to `[tokens, heads, latent_dim + rotary]`."""
+    """Maps `[tokens, heads, size + rotary]` to `[tokens, heads, latent_dim + rotary]`."""
     size = w_uk.shape[1]
     return torch.cat([_by_head(q[..., :size], w_uk), q[..., size:]], -1)
 
 
 def expand_output(out: torch.Tensor, w_uv: torch.Tensor) -> torch.Tensor:
-    """`[tokens, heads, latent_dim]` to `[tokens, heads, v_dim]`."""
+    """Maps `[tokens, heads, latent_dim]` to `[tokens, heads, v_dim]`."""
     return _by_head(out, w_uv.mT).contiguous()
 
 

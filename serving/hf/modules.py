@@ -51,7 +51,7 @@ def forward_patches(forwards: Mapping[Any, Callable]) -> list[Patch]:
 
 
 def has_own_forward(module: Module) -> bool:
-    """Whether the object overrides its class's method, as accelerate and users make it do."""
+    """Tells whether the object overrides its class's method, as accelerate and users make it do."""
     return "forward" in vars(module)
 
 
@@ -98,6 +98,6 @@ def _has_dropout(module: Module) -> bool:
 
 
 def hook_ids(module: Module) -> list[int]:
-    """The ids of all the hooks that a call of this module runs."""
+    """Returns the ids of all the hooks that a call of this module runs."""
     own = *module._forward_pre_hooks, *module._forward_hooks
     return [*_global_forward_pre_hooks, *_global_forward_hooks, *own]

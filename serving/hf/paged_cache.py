@@ -39,7 +39,7 @@ _SHARED_POOL_SLOTS = 256
 
 
 class Capacity(NamedTuple):
-    """What a cache needs of a pool."""
+    """Describes what a cache needs of a pool."""
 
     rows: int
     length: int
@@ -122,7 +122,7 @@ class PoolManager:
         return pool
 
     def make_room(self, pool: PagedKvCache, capacity: Capacity, new_rows: int) -> bool:
-        """Whether the pool has this capacity. One of fixed size is widened until it does."""
+        """Tells whether the pool has this capacity. One of fixed size is widened until it does."""
         if not self._has_fixed_size:
             rows, length, chunk = self._capacities[pool]
             fits_chunk = self.keep_every_page or chunk >= capacity.chunk
@@ -144,7 +144,7 @@ class PoolManager:
 
 
 def _grown(size: int, needed: int) -> int:
-    """A size at least doubles, so that a cache which asks at every step does not move at each."""
+    """A size at least doubles, so that a growing cache does not move at every step."""
     return size if size >= needed else max(needed, 2 * size)
 
 
@@ -358,7 +358,7 @@ class PagedCache(Cache):
         self._copy_rows(old)
 
     def _croppable_tokens(self) -> int:
-        """The most tokens that a crop can take back. A row holds that many beyond its window."""
+        """Counts the tokens that a crop can take back, which a row holds beyond its window."""
         with lock_of(self.model.config), inference():
             rows = zip(self._lease.ids, self._mask.is_real.sum(1).tolist(), strict=True)
             return max(1, *(length - self.pool.shortest_cut(row) for row, length in rows))

@@ -67,7 +67,7 @@ def affordable_pages(
     kv_dtype: torch.dtype | None = None,
     **sizes: Any,
 ) -> int:
-    """The number of pages that fill `budget` bytes, or the default budget.
+    """Returns the number of pages that fill `budget` bytes, or the default budget.
 
     If `sizes` has the pool's `max_slots` and `max_step_tokens`, windowed layers count for less.
     """
@@ -92,7 +92,7 @@ def keep_kv_scales(model: PreTrainedModel, scales: dict[str, float]) -> None:
 
 
 def layer_scales(model: PreTrainedModel, indices: Sequence[int]) -> dict[str, list[float]]:
-    """The cache's `k_scale` and `v_scale` for these layers. A layer without a scale gets 1."""
+    """Returns `k_scale` and `v_scale` for these layers. A layer without a scale gets 1."""
     scales = kv_scales_in(model.state_dict()) or vars(model).get("_slotwise_kv_scales")
     stacks: dict[str, dict[tuple[str, int], float]] = defaultdict(dict)
     for name, scale in (_read_from_files(model) if scales is None else scales).items():
@@ -125,7 +125,7 @@ def _read_from_files(model: PreTrainedModel) -> dict[str, float]:
 
 
 def _checkpoints(model: PreTrainedModel) -> list[Checkpoint]:
-    """The checkpoints that the model may have been loaded from."""
+    """Returns the checkpoints that the model may have been loaded from."""
     name, where = str(model.name_or_path), vars(model).get("_slotwise_files")
     if where and "variant" in where:  # A Checkpoint would read the plain files beside it.
         return []

@@ -31,7 +31,7 @@ class Mixer(NamedTuple):
 
     @property
     def state_bytes(self) -> int:
-        """The size of one request's state."""
+        """Returns the size of one request's state."""
         return sum(state.nbytes for state in states_in(self.sample).values())
 
 

@@ -36,7 +36,7 @@ def context_length(model: PreTrainedModel) -> int | None:
 
 
 def longest_context(model: PreTrainedModel) -> int:
-    """The most that a user may ask for. A config's length may or may not count linear scaling."""
+    """Returns the upper limit of `max_seq_len`. A config's length may omit linear scaling."""
     if (rope := dynamic_rope(model)) and not rope.switches:
         return MAX_CONTEXT
     factors = (parameters["factor"] for kind, parameters in _scalings(model) if kind == "linear")
