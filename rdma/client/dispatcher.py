@@ -37,7 +37,7 @@ class _ShardGroup:
 
 
 class Dispatcher:
-    """Every call needs `lock`, and none blocks.
+    """Queues reads by shard, and assigns them to replicas. Every call needs `lock`; none blocks.
 
     Ctrl-C can interrupt a call at any line. So a read enters its replica's `in_flight` before it is
     posted, and leaves its transfer's `_pending` only once it has completed. Whoever catches an
@@ -119,7 +119,7 @@ class Dispatcher:
                     self.complete(replica, replica.dialer.check_reads(reads), after=before)
 
     def complete(self, replica: Replica, ended: dict[Read, str | None], after: float) -> None:
-        """`ended` maps each read to what is wrong with it. They arrived `after` that time."""
+        """Ends or retries reads that arrived later than `after`. `ended` has each one's failure."""
         replica.completed_at, replica.error = time.monotonic(), None
         if len(self.replicas) > 1:
             replica.times.count(ended, after, replica.completed_at)
@@ -142,7 +142,7 @@ class Dispatcher:
         self.dispatch()
 
     def drop(self, replica: Replica, error: PeerError) -> None:
-        """Gives up a link. Its thread closes it, and only then calls `requeue`."""
+        """Gives up a link. Its `ConnectionThread` closes it, and only then calls `requeue`."""
         if replica.link:
             replica.error = error
             if self._alternatives(replica):
@@ -185,7 +185,7 @@ class Dispatcher:
         )
 
     def tick(self) -> None:
-        """Drops dead links, ejects slow replicas and times out transfers. Called every `TICK`."""
+        """Runs every `TICK`: drops dead links, ejects slow replicas and times out transfers."""
         self._check_links()
         self._eject_outliers()
         self._expire_transfers()

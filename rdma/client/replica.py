@@ -112,7 +112,7 @@ class Replica:
         self.last_assigned_at = now
 
     def disconnect(self) -> None:
-        """Makes its thread close the link, or abandon the dial that is under way."""
+        """Makes the `ConnectionThread` close the link, or abandon the dial that is under way."""
         if self.link:
             self.link.interrupt()
         self.link = None
@@ -181,14 +181,14 @@ def _best_case(other: Replica, replica: Replica, read: Read) -> float:
 
 
 def _byte_time(replica: Replica) -> float:
-    """Its seconds a byte as last measured, or more if the read under way is slower."""
+    """A replica's seconds per byte as last measured, or more if its current read is slower."""
     if not (read := next(iter(replica.in_flight), None)):
         return replica.times.byte_time
     return max(replica.times.byte_time, _projected(replica, read) / _nominal_bytes(read))
 
 
 def _projected(replica: Replica, read: Read) -> float:
-    """The seconds that its oldest read will take. Unless bytes are flowing, a lower bound."""
+    """The seconds that the oldest read will take. It is a lower bound unless bytes are flowing."""
     link, began = replica.link, replica.times.began
     seconds = time.monotonic() - began
     if link and link.last_received_at > began + seconds / 2:

@@ -40,12 +40,12 @@ class Deadline:
 
 
 class Channel:
-    """Every failure is a `LinkLost`. After `end_handshake`, the caller keeps the time."""
+    """Every failure is a `LinkLost`. After the handshake, timeouts are up to the caller."""
 
     def __init__(self, sock: socket.socket, deadline: Deadline) -> None:
         self._socket = sock
         self.deadline = deadline
-        self.in_handshake = True  # the deadline holds only until the handshake ends
+        self.in_handshake = True  # `deadline` applies only while this is set
         self.plain = not isinstance(sock, ssl.SSLSocket)
         self._receive_flags = 0
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -150,14 +150,12 @@ def serve_verbs(
             mtus = [mtu for (mtu,) in protocol.LENGTH.iter_unpack(channel.read(4 * count))]
         if mode == Mode.VERBS_WITH_LIDS:
             lids = protocol.read_lids(channel.read, count)
-        for pair, client, mtu, lid, request in zip(
-            pairs, clients, mtus, lids, requests, strict=True
-        ):
-            if pair and client != ABSENT:
+        for index, pair in enumerate(pairs):
+            if pair and clients[index] != ABSENT:
                 # The records travel in this end's packets, so its priority is the one that counts.
-                priority = pair.device.spec.priority(*request[1:])
+                priority = pair.device.spec.priority(*requests[index][1:])
                 with _rail_may_fail(mode):
-                    pair.connect(client, mtu, lid, readable=True, priority=priority)
+                    pair.connect(clients[index], mtus[index], lids[index], priority, readable=True)
         channel.send(protocol.OK)
         channel.end_handshake()
         discarded = memoryview(bytearray(256))
@@ -200,7 +198,7 @@ def _connect_queue_pair(device: Device, rail: RailOffer, server: VerbsServerPara
     priority = device.spec.priority(rail.traffic_class, rail.service_level)
     pair = QueuePair(device, peers=[IPv6Address(server.gid)])
     try:
-        pair.connect(server, rail.mtu, rail.lid, readable=False, priority=priority)
+        pair.connect(server, rail.mtu, rail.lid, priority, readable=False)
     except BaseException:
         pair.close()
         raise

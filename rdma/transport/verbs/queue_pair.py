@@ -27,9 +27,7 @@ _DRAIN_SECONDS = 0.5
 class QueuePair:
     """Raises `NoVerbs` if the device fails. It uses the local GID that is nearest to `peers`."""
 
-    def __init__(
-        self, device: Device, depth: int = DEPTH, peers: Sequence[IPv6Address] = ()
-    ) -> None:
+    def __init__(self, device: Device, peers: Sequence[IPv6Address], depth: int = DEPTH) -> None:
         self.device = device
         self.port = device.port()
         self.gid = self.port.gid(peers)
@@ -55,13 +53,7 @@ class QueuePair:
         self._request.sg_list = self._entry
 
     def connect(
-        self,
-        peer: VerbsClientParams,
-        mtu: int,
-        lid: int = 0,
-        *,
-        readable: bool,
-        priority: Priority = (0, 0),
+        self, peer: VerbsClientParams, mtu: int, lid: int, priority: Priority, *, readable: bool
     ) -> None:
         """`mtu` and `lid` are the peer's."""
         if mtu not in MTUS:

@@ -34,11 +34,11 @@ def adapter():
 
 
 def shake_hands_as_upstream(sock, adapter, regions):
-    pair = QueuePair(adapter)
+    pair = QueuePair(adapter, peers=[])
     sock.sendall(b"\x01\x01")
     assert receive(sock, 1) == b"\x01"
     server = VerbsServerParams.from_bytes(receive(sock, 28 + 12 * regions))
-    pair.connect(server, pair.port.mtu, readable=False)
+    pair.connect(server, pair.port.mtu, lid=0, priority=(0, 0), readable=False)
     sock.sendall(b"\x01" + pair.params.to_bytes())
     assert receive(sock, 1) == b"\x00"
     return pair, server
@@ -80,13 +80,14 @@ def test_our_client_reads_an_upstream_server(adapter, tmp_path):
     heard = []
 
     def upstream(sock):
-        pair = QueuePair(adapter)
+        pair = QueuePair(adapter, peers=[])
         sock.sendall(frame(samples.NVFP4_MANIFEST))
         heard.append(receive(sock, 2))
         regions = b"".join(struct.pack("<QI", *region) for region in export.regions[adapter])
         sock.sendall(b"\x01" + pair.params.to_bytes() + b"\x02\0\0\0" + regions)
         heard.append(receive(sock, 1))
-        pair.connect(VerbsClientParams.from_bytes(receive(sock, 24)), 4096, readable=True)
+        peer = VerbsClientParams.from_bytes(receive(sock, 24))
+        pair.connect(peer, 4096, lid=0, priority=(0, 0), readable=True)
         sock.sendall(b"\x00")
         heard.append(receive(sock, 1))
 
