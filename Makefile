@@ -22,8 +22,8 @@ ENGINES := sglang vllm
 # An engine starts many processes, and each would otherwise compile all that it imports.
 IN_ENGINE = $(TEST) PYTHONDONTWRITEBYTECODE= .venv-$*/bin/python -m pytest -q
 
-.PHONY: run run-moe run-emulated test test-emulated test-strict test-servers test-floors
-.PHONY: test-engines test-engines-ci
+.PHONY: run run-moe run-emulated test test-integration test-emulated test-strict test-servers
+.PHONY: test-floors test-engines test-engines-ci
 .PHONY: lint typecheck stress sweep counts bench figures gpu-check gpu-wheels
 
 run: .venv/installed
@@ -36,8 +36,16 @@ run-emulated: .venv/installed
 	PYTHONPATH=. $(BIN)/python tests/emulator/check_model.py $(ARGS)
 
 test: .venv/installed
+	$(TEST) $(BIN)/python $(PYTEST) -m "not (verbs or hub or integration)"
+	@echo "These tests were left out:"
+	@echo "  make test-integration  downloads, other processes, compilers, long interpreted runs, RDMA"
+	@echo "  make test-emulated     everything that runs FlashInfer, which needs nvcc or a GPU"
+	@echo "  make test-engines      the plug-ins under the real vLLM and SGLang"
+	@echo "  .ci/run                those, the strict device, the servers and the oldest libraries"
+
+test-integration: .venv/installed
 	@$(BIN)/python tests/link_pyverbs.py
-	$(TEST) $(BIN)/python $(PYTEST)
+	$(TEST) $(BIN)/python $(PYTEST) -m "(hub or integration) and not verbs"
 	tests/run-verbs -q tests/rdma/client/test_experts.py tests/rdma/client/test_shards.py \
 		tests/rdma/transport/test_verbs.py -k "not paused"
 
