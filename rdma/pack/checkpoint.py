@@ -9,8 +9,10 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -94,7 +96,7 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """The store formats' digest of samples of every tensor but the experts."""
         digests: dict[str, bytes] = {}
-        for shard, tensors in zip(self.shards, self._tensors_by_shard(), strict=True):
+        for shard, tensors in self._tensors_by_shard():
             with shard.open("rb") as file:
                 for tensor in tensors:
                     if not EXPERT_TENSOR.search(tensor.name):
@@ -129,24 +131,17 @@ class Checkpoint:
         return linked and not all(shard.is_symlink() for shard in self.shards)
 
     def _read_checksums(self) -> bytes:
-        groups = self._tensors_by_shard()
-        spans = {
-            shard: [range(t.offset_in_shard, t.offset_in_shard + t.len, BLOCK_BYTES) for t in group]
-            for shard, group in zip(self.shards, groups, strict=True)
-        }
-        found = {
-            tensor.name: checksums
-            for group, of_shard in zip(groups, file_checksums(spans), strict=True)
-            for tensor, checksums in zip(group, of_shard, strict=True)
-        }
+        checksums = file_checksums(
+            (shard, [range(t.offset_in_shard, t.offset_in_shard + t.len, BLOCK_BYTES) for t in run])
+            for shard, run in self._tensors_by_shard()
+        )
         self.check_unchanged()
-        return b"".join(found[name] for name in self.tensors)
+        return checksums
 
-    def _tensors_by_shard(self) -> list[list[TensorInfo]]:
-        groups: list[list[TensorInfo]] = [[] for _ in self.shards]
-        for tensor in self.tensors.values():
-            groups[tensor.shard_index].append(tensor)
-        return groups
+    def _tensors_by_shard(self) -> Iterator[tuple[Path, Iterator[TensorInfo]]]:
+        """Yields each run of `tensors` that lies in one shard, so their order is kept."""
+        for index, run in groupby(self.tensors.values(), lambda tensor: tensor.shard_index):
+            yield self.shards[index], run
 
 
 class ModelConfig:

@@ -62,11 +62,10 @@ class Matrix(NamedTuple):
         return self.stacked and len(self.projections) == 2
 
     def pieces(self, expert: int) -> Iterator[tuple[str, TensorInfo, slice | None]]:
-        """Each tensor's suffix, and its rows for this expert. A stack may share a scalar."""
+        """Each tensor's suffix, and its row for this expert, or None if it is taken whole."""
         for suffix, tensor in self.tensors.items():
-            shared = suffix == "shape" or math.prod(tensor.shape) == 1
-            rows = slice(expert, expert + 1) if self.stacked and not shared else slice(None)
-            yield suffix, tensor, rows if tensor.shape else None
+            shared = suffix == "shape" or math.prod(tensor.shape) == 1  # by all of a stack
+            yield suffix, tensor, slice(expert, expert + 1) if self.stacked and not shared else None
 
     def refusal(self, reason: object) -> ValueError:
         return ValueError(f"cannot pack {next(iter(self.tensors.values())).name!r}: {reason}")
@@ -80,7 +79,6 @@ class MoeTensors(NamedTuple):
 
     quant: QuantFormat  # only the layouts that these experts may have
     num_experts: int
-    gated: bool
     layers: dict[int, Layer]  # by the model's layer number
     names: list[str]
 
@@ -124,8 +122,7 @@ def find_experts(
         raise ValueError(f"{model} is over the limit of {MAX_EXPERTS} experts a layer")
     if count * len(layers) > MAX_RECORDS:
         raise ValueError(f"{model} is over the limit of {MAX_RECORDS} experts in all")
-    gated = any("gate" in role for layer in layers.values() for _, role in layer)
-    found = MoeTensors(quant, count, gated, layers, names)
+    found = MoeTensors(quant, count, layers, names)
     _check_uniform(found)
     return found
 
@@ -184,13 +181,12 @@ def _experts_in(layer: Layer, layout: MatrixLayout) -> int:
 
 def _check_uniform(moe: MoeTensors) -> None:
     """This reads only headers, so that an odd expert is found before hours of packing."""
-    for layer in moe.layers:
-        stacked = all(expert is None for expert, _ in moe.layers[layer])
+    gated = any("gate" in role for matrices in moe.layers.values() for _, role in matrices)
+    for layer, matrices in moe.layers.items():
+        stacked = all(matrix.stacked for matrix in matrices.values())
         for expert in range(1 if stacked else moe.num_experts):
-            held = Counter(
-                p for matrix in matrices_of(moe.layers[layer], expert) for p in matrix.projections
-            )
-            for projection in PROJECTIONS[not moe.gated :]:
+            held = Counter(p for each in matrices_of(matrices, expert) for p in each.projections)
+            for projection in PROJECTIONS[not gated :]:
                 if held[projection] != 1:
                     lack = "a second set of" if held[projection] else "no"
                     raise ValueError(f"layer {layer} has {lack} {projection} for expert {expert}")
@@ -200,7 +196,7 @@ def _check_uniform(moe: MoeTensors) -> None:
         for matrix in matrices.values():
             alike[within, matrix.projections, matrix.stacked].append(matrix)
             for _, tensor, rows in matrix.pieces(0):
-                if rows and rows.stop and tensor.shape[0] != moe.num_experts:
+                if rows and tensor.shape[0] != moe.num_experts:
                     raise ValueError(
                         f"cannot pack {tensor.name!r}: it is not {moe.num_experts} experts"
                     )
@@ -250,7 +246,7 @@ class ExpertReader:
         for matrix in matrices:
             tensors = {}
             for suffix, tensor, rows in matrix.pieces(expert):
-                shape = tensor.shape[1:] if rows and rows.stop else tensor.shape
+                shape = tensor.shape[1:] if rows else tensor.shape
                 array = Array.of(self._read(tensor.name, rows), tensor.dtype, shape)
                 tensors[suffix] = array.transposed() if transposed else array
             try:

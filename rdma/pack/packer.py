@@ -36,7 +36,7 @@ def pack(
     *,
     quantize: str | None = None,
 ) -> Manifest:
-    """Write the experts of the folder `model` to the folder `store`, one record at a time.
+    """Writes the experts of the folder `model` to the folder `store`, one record at a time.
 
     `progress` is told the bytes written and the total, after each record. `quantize` is "fp8" or
     "int4", for a model whose experts are floats.
@@ -47,11 +47,11 @@ def pack(
     moe = find_experts(checkpoint.name, checkpoint.tensors, ModelConfig(checkpoint.folder))
     reader = ExpertReader(moe, checkpoint.read_rows, SCHEMES[quantize] if quantize else None)
     draft = _draft(checkpoint, reader)
-    manifest = draft.to_manifest()
-    if manifest.num_moe_layers > protocol.MAX_REGIONS:
-        raise ValueError(f"the model is over the limit of {protocol.MAX_REGIONS} MoE layers")
-    if len(msgspec.json.encode(draft)) + protocol.MAX_OFFER > protocol.MAX_EXPERT_MANIFEST:
-        raise ValueError(f"the manifest would be over {protocol.MAX_EXPERT_MANIFEST >> 20} MiB")
+    try:
+        manifest = draft.to_manifest()
+        _check_packable(manifest)
+    except ValueError as fault:
+        raise ValueError(f"cannot pack the experts of {checkpoint.name}: {fault}") from None
     folder = Path(store).expanduser()
     with _lock_folder(folder) as descriptor:
         parts = [folder / f"experts_{layer:05}.part" for layer in range(len(moe.layers))]
@@ -80,16 +80,14 @@ def _write_layers(
     if (free := shutil.disk_usage(parts[0].parent).free) < total:
         raise OSError(f"the store needs {total} bytes, and {parts[0].parent} has {free} free")
 
-    def record(layer: int, expert: int) -> list[Piece]:
-        model_layer = manifest.moe_layer_to_model_layer[layer]
-        if (body := manifest.layout.body(reader.fields(model_layer, expert))) is None:
-            raise ValueError(f"expert {expert} of layer {model_layer} is unlike the first expert")
-        manifest.checksums[layer][expert] = checksum_of(body)
-        return [manifest.header(layer, expert), *body]
-
     def pieces(layer: int) -> Iterator[Piece]:
+        number = manifest.moe_layer_to_model_layer[layer]
         for expert in range(count):
-            yield from record(layer, expert)
+            if (body := manifest.layout.body(reader.fields(number, expert))) is None:
+                raise ValueError(f"expert {expert} of layer {number} is unlike the first expert")
+            manifest.checksums[layer][expert] = checksum_of(body)
+            yield from (manifest.header(layer, expert), *body)
+            del body  # Otherwise two experts would be in memory at once.
             progress((layer * count + expert + 1) * stride, total)
 
     for layer, part in enumerate(parts):
@@ -101,26 +99,16 @@ def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> Format2:
     """The manifest, with placeholders of the greatest length for what is known only at the end."""
     moe, first = reader.moe, min(reader.moe.layers)
     shapes = {name: (a.dtype, a.bits.shape) for name, a in reader.fields(first, 0).items()}
-    dtype, inter, hidden = shapes["down"][0], shapes["up"][1][0], shapes["down"][1][0]
-    try:
-        reader.scheme.check_fields(shapes, inter, hidden)
-        if {shapes[name][0] for name in PROJECTIONS if name in shapes} != {dtype}:
-            raise ValueError("their matrices differ in dtype")
-    except ValueError as fault:
-        raise ValueError(f"cannot pack the experts of {checkpoint.name}: {fault}") from None
     layout = fields_layout(shapes)
-    source_bytes = sum(checkpoint.tensors[name].len for name in moe.names)
-    sampled = sample_size(
-        len(moe.layers), moe.num_experts, source_bytes // (len(moe.layers) * moe.num_experts)
-    )
+    sampled = sample_size(moe, sum(checkpoint.tensors[name].len for name in moe.names))
     return Format2(
         model=checkpoint.name,
         revision=checkpoint.revision,
-        dtype=dtype,
+        dtype=shapes["down"][0],
         num_moe_layers=len(moe.layers),
         num_experts=moe.num_experts,
-        inter=inter,
-        hidden=hidden,
+        inter=shapes["up"][1][0],
+        hidden=shapes["down"][1][0],
         record_stride=layout.stride,
         moe_layer_to_model_layer=list(moe.layers),
         file_tag="0" * 16,
@@ -136,6 +124,15 @@ def _draft(checkpoint: Checkpoint, reader: ExpertReader) -> Format2:
         fields=layout.fields,
         source_interleaved=reader.interleaved,
     )
+
+
+def _check_packable(draft: Manifest) -> None:
+    if any(draft.fields[name].dtype != draft.dtype for name in draft.fields.keys() & PROJECTIONS):
+        raise ValueError("their matrices differ in dtype")
+    if draft.num_moe_layers > protocol.MAX_REGIONS:
+        raise ValueError(f"the model is over the limit of {protocol.MAX_REGIONS} MoE layers")
+    if len(msgspec.json.encode(draft.document)) + protocol.MAX_OFFER > protocol.MAX_EXPERT_MANIFEST:
+        raise ValueError(f"the manifest would be over {protocol.MAX_EXPERT_MANIFEST >> 20} MiB")
 
 
 @contextmanager

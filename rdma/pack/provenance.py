@@ -32,9 +32,10 @@ def source_digests(
     return SourceDigests(tensors_digest(experts, checksums), tensors_digest(others, checksums))
 
 
-def sample_size(layers: int, experts: int, expert_bytes: int) -> int:
+def sample_size(moe: MoeTensors, source_bytes: int) -> int:
     """How many experts of each layer format 2's fingerprint covers."""
-    return min(max(SAMPLE_BYTES // (layers * expert_bytes), _MIN_SAMPLED), experts)
+    expert_bytes = source_bytes // (len(moe.layers) * moe.num_experts)
+    return min(max(SAMPLE_BYTES // (len(moe.layers) * expert_bytes), _MIN_SAMPLED), moe.num_experts)
 
 
 def fingerprint(

@@ -8,10 +8,11 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from slotwise.rdma.errors import PeerError
 from slotwise.rdma.store.weight_manifest import TensorInfo
@@ -25,25 +26,25 @@ _CLOCK_TICK = 0.011  # Linux dates files by a clock that moves at least every 10
 Checksums = Mapping[str, bytes]  # by tensor name
 
 
-def block_checksums(read: Callable[[int, int], bytes | memoryview], span: range) -> bytes:
-    """Each step of `span` begins a block. `read` takes a length and an offset."""
-    blocks = (read(min(span.step, span.stop - start), start) for start in span)
+def read_blocks(file: IO[bytes], span: range) -> Iterator[bytes]:
+    """Each step of `span` begins a block."""
+    for start in span:
+        yield os.pread(file.fileno(), min(span.step, span.stop - start), start)
+
+
+def block_checksums(blocks: Iterable[bytes | memoryview]) -> bytes:
     return b"".join(CHECKSUM.pack(zlib.crc32(block)) for block in blocks)
 
 
-def file_checksums(spans: Mapping[Path, Sequence[range]]) -> list[list[bytes]]:
-    """The block checksums of each span of each file. Each core takes a file."""
+def file_checksums(files: Iterable[tuple[Path, list[range]]]) -> bytes:
+    """The block checksums of these spans of these files, in order. Each core takes a file."""
 
-    def of_file(path: Path) -> list[bytes]:
+    def of_file(path: Path, spans: list[range]) -> bytes:
         with path.open("rb") as file:
-            descriptor = file.fileno()
-            return [
-                block_checksums(lambda *place: os.pread(descriptor, *place), span)
-                for span in spans[path]
-            ]
+            return b"".join(block_checksums(read_blocks(file, span)) for span in spans)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as cores:
-        return list(cores.map(of_file, spans))
+        return b"".join(cores.map(lambda file: of_file(*file), files))
 
 
 def count_blocks(length: int) -> int:

@@ -1,24 +1,31 @@
 """An expert store on disk: a `Manifest`, and one file of records for each MoE layer.
 
-`pack` writes a store, and an `ExpertServer` exports its files for `ExpertClient` to read.
+A record is one expert's weights as one run of bytes, and manifest.py gives its layout. `pack`
+writes a store. `ExpertServer`, in rdma/server/expert_server.py, registers `span` of each of `files`
+for RDMA READ, or sends the record at `offset(expert)` over TCP.
 """
 
 import os
 import resource
 import tempfile
 import weakref
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from io import FileIO
 from pathlib import Path
 
 from slotwise.rdma import protocol
 from slotwise.rdma.errors import PeerError
-from slotwise.rdma.store.checksums import disk_cached, file_checksums, sample_digest, stamp_of
-from slotwise.rdma.store.manifest import Manifest
-from slotwise.rdma.store.records import HEADER_BYTES
+from slotwise.rdma.store.checksums import (
+    disk_cached,
+    file_checksums,
+    read_blocks,
+    sample_digest,
+    stamp_of,
+)
+from slotwise.rdma.store.records import HEADER_BYTES, checksum_of
 from slotwise.rdma.store.shards import WHOLE, Shard, ShardManifest
 
 MANIFEST = "manifest.json"
@@ -44,7 +51,7 @@ class ExpertStore:
         if self._on_disk.shard not in (WHOLE, self.shard):
             raise ValueError(f"{self.folder} holds only shard {self._on_disk.shard}, not {shard}")
         self.experts = self.shard.experts(self.manifest.num_experts)
-        self._first = self._on_disk.experts.start
+        self._first = self._on_disk.experts.start  # This is 0, except in a folder from `split`.
         self.layer_bytes = len(self._on_disk.experts) * self.manifest.record_stride
 
     @property
@@ -53,6 +60,11 @@ class ExpertStore:
         return range(self.offset(self.experts.start), self.offset(self.experts.stop))
 
     def offset(self, expert: int) -> int:
+        """Where the record lies in its layer's file here.
+
+        A client counts offsets from the whole store's first expert. Over TCP it sends the expert's
+        number, and over verbs its link subtracts the start of the shard's span.
+        """
         return (expert - self._first) * self.manifest.record_stride
 
     def shard_manifest(self) -> ShardManifest:
@@ -64,16 +76,13 @@ class ExpertStore:
         if not self._lacks_checksums():
             return self._on_disk.checksums
         records = [range(0, self.layer_bytes, self.manifest.record_stride)]
-
-        def read() -> bytes:
-            return b"".join(layer for [layer] in file_checksums(dict.fromkeys(self.files, records)))
-
+        read = partial(file_checksums, [(path, records) for path in self.files])
         stamp = stamp_of([self.folder / MANIFEST, *self.files])
         size = len(self.files) * self.layer_bytes
         return disk_cached(str(self.folder.resolve() / MANIFEST), stamp, size, read)
 
     def split(self, folder: str | os.PathLike[str]) -> None:
-        """Copy the shard's records to a new folder, which appears whole or not at all."""
+        """Copies the shard's records to a new folder, which appears whole or not at all."""
         target = Path(folder).expanduser().resolve()
         if target.exists() and (target.is_file() or any(target.iterdir())):
             raise ValueError(f"{folder} is in use: a shard needs a new or empty folder")
@@ -82,8 +91,10 @@ class ExpertStore:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
             (draft := Path(scratch, "shard")).mkdir()
+            pieces = range(self.span.start, self.span.stop, _PIECE_BYTES)
             for path in self.files:
-                _copy_span(self.readers[path], self.span, draft / path.name)
+                with (draft / path.name).open("wb") as copy:
+                    copy.writelines(read_blocks(self.readers[path], pieces))
             shard = self.shard_manifest()._replace(checksums=self.added_checksums())
             (draft / MANIFEST).write_bytes(shard.encode())
             draft.replace(target)
@@ -116,14 +127,17 @@ class ExpertStore:
         if not (file := self.readers.get(path)):
             yield from ((e, f"{path.name} is missing") for e in self.experts)
             return
-        size, stride = _size(file), manifest.record_stride
-        piece = memoryview(bytearray(min(stride, _PIECE_BYTES)))
+        size = _size(file)
         for expert in self.experts:
-            file.seek(self.offset(expert))
-            if size < self.offset(expert + 1):
+            start, end = self.offset(expert), self.offset(expert + 1)
+            header = os.pread(file.fileno(), HEADER_BYTES, start)
+            body = read_blocks(file, range(start + HEADER_BYTES, end, _PIECE_BYTES))
+            if size < end:
                 yield expert, f"{path.name} ends early"
-            elif fault := _fault(manifest, layer, expert, file, piece):
-                yield expert, fault
+            elif manifest.checksums and checksum_of(body) != manifest.checksums[layer][expert]:
+                yield expert, "wrong checksum"
+            elif not header.startswith(manifest.header(layer, expert)):
+                yield expert, "wrong header"
         if size > self.layer_bytes:
             yield self.experts[-1], f"{path.name} goes on past its last record"
 
@@ -146,29 +160,8 @@ class ExpertStore:
         return not self.manifest.checksums and self._on_disk.shard == WHOLE
 
 
-def _fault(
-    manifest: Manifest, layer: int, expert: int, file: FileIO, piece: memoryview
-) -> str | None:
-    """Says what is wrong with the file's next record. `piece` is the read buffer."""
-    header, expected = file.read(HEADER_BYTES), manifest.header(layer, expert)
-    if manifest.checksums:
-        checksum = 0
-        for left in range(manifest.record_stride - HEADER_BYTES, 0, -len(piece)):
-            checksum = zlib.crc32(piece[: file.readinto(piece[:left])], checksum)
-        if checksum != manifest.checksums[layer][expert]:
-            return "wrong checksum"
-    return None if header.startswith(expected) else "wrong header"
-
-
 def _size(file: FileIO) -> int:
     return os.fstat(file.fileno()).st_size
-
-
-def _copy_span(file: FileIO, span: range, target: Path) -> None:
-    with target.open("wb") as copy:
-        file.seek(span.start)
-        for left in range(len(span), 0, -_PIECE_BYTES):
-            copy.write(file.read(min(left, _PIECE_BYTES)))
 
 
 def _find_manifest(folder: Path) -> Path:

@@ -1,8 +1,11 @@
 """What an expert store holds: its sizes, its quantisation scheme and the layout of a record.
 
-A *record* is one expert's weights as one run of bytes. The same bytes lie in the store's files
-(expert_store.py), cross the network, and fill a slot on the GPU. Next, `ExpertClient` in
-rdma/client/expert_client.py reads records from a server into registered memory.
+A *record* is one expert's weights as one run of bytes: a 256-byte header, and then the named fields
+(matrices, scales and biases) that records.py places. The same bytes lie in the store's files, cross
+the network, and fill a slot on the GPU. Expert `e` lies at `e * record_stride` in its layer's file.
+
+`ExpertServer` sends a client this manifest, and then serves those files as they are. Next,
+`ExpertClient` in rdma/client/expert_client.py reads records into registered memory.
 
 `manifest.json` has three formats, which docs/formats.md describes. Each decodes to a `Manifest`.
 """
@@ -28,6 +31,7 @@ from slotwise.rdma.store.records import (
     Scheme,
     Size,
     fields_layout,
+    matrix_shapes,
     nvfp4_layout,
 )
 
@@ -61,8 +65,10 @@ class Manifest:
     inter: int
     hidden: int
     moe_layer_to_model_layer: list[int]
+    record_stride: int  # For Metrale's store this is computed, whatever its manifest states.
     scheme: Scheme
-    layout: RecordLayout
+    fields: dict[str, Field]
+    layout: RecordLayout = field(repr=False)
     document: dict[str, Any] = field(repr=False)  # the format's own keys, which a server sends
 
     # Only a store from `pack` has these.
@@ -92,14 +98,6 @@ class Manifest:
     def is_packed(self) -> bool:
         """Whether `pack` made the store. Metrale's names no model and carries no checksums."""
         return self.format == FORMAT
-
-    @property
-    def record_stride(self) -> int:
-        return self.layout.stride
-
-    @property
-    def fields(self) -> dict[str, Field]:
-        return self.layout.fields
 
     def file_name(self, layer: int) -> str:
         tag = f".{self.file_tag}" if self.file_tag else ""
@@ -147,24 +145,18 @@ class Format1(msgspec.Struct, frozen=True, kw_only=True):
     checksums: list[list[U32]]
     source_digests: SourceDigests | None = None
 
-    def to_manifest(self) -> Manifest:
-        wide, tall = (
-            (self.dtype, (self.inter, self.hidden)),
-            (self.dtype, (self.hidden, self.inter)),
-        )
-        layout = fields_layout({"gate": wide, "up": wide, "down": tall})
-        return self._checked(
-            _manifest(self, layout, scheme=DENSE, base_fingerprint=self.fingerprint)
-        )
-
-    def _checked(self, manifest: Manifest) -> Manifest:
-        if self.record_stride != manifest.record_stride:
-            raise ValueError(f"record_stride is {self.record_stride}, not {manifest.record_stride}")
+    def __post_init__(self) -> None:
         if len(self.moe_layer_to_model_layer) != self.num_moe_layers:
             raise ValueError("moe_layer_to_model_layer must have one entry for each MoE layer")
         if [len(row) for row in self.checksums] != [self.num_experts] * self.num_moe_layers:
             raise ValueError("checksums must have one entry for each layer and expert")
-        return manifest
+
+    def to_manifest(self) -> Manifest:
+        matrices = matrix_shapes(self.inter, self.hidden)
+        layout = fields_layout({name: (self.dtype, shape) for name, shape in matrices.items()})
+        if self.record_stride != layout.stride:
+            raise ValueError(f"record_stride is {self.record_stride}, not {layout.stride}")
+        return _manifest(self, layout, scheme=DENSE, base_fingerprint=self.fingerprint)
 
 
 class Format2(Format1, frozen=True, kw_only=True):
@@ -183,10 +175,10 @@ class Format2(Format1, frozen=True, kw_only=True):
 
     def to_manifest(self) -> Manifest:
         shapes = {name: (field.dtype, field.shape) for name, field in self.fields.items()}
-        self.scheme.check_fields(shapes, self.inter, self.hidden)
+        self.scheme.check_fields(shapes, matrix_shapes(self.inter, self.hidden, "gate" in shapes))
         layout = RecordLayout(self.record_stride, self.fields)
         layout.check_spacing()
-        return self._checked(_manifest(self, layout))
+        return _manifest(self, layout)
 
 
 class MetraleFormat(msgspec.Struct, frozen=True):
@@ -216,8 +208,8 @@ def _manifest(stated: msgspec.Struct, layout: RecordLayout, **implied: Any) -> M
     if (stride := layout.stride) > MAX_RECORD_BYTES:
         raise ValueError(f"a record of {stride} bytes is over the limit of {MAX_RECORD_BYTES}")
     document = asdict(stated)
-    keys = {key: value for key, value in document.items() if key not in ("record_stride", "fields")}
-    return Manifest(layout=layout, document=document, **keys, **implied)
+    keys = document | implied | {"record_stride": stride, "fields": layout.fields}
+    return Manifest(layout=layout, document=document, **keys)
 
 
 class FormatKeys(msgspec.Struct):

@@ -92,22 +92,18 @@ class Scheme(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             specs["_global_scale"] = FieldSpec(("F32",), (1,))
         return specs | bias
 
-    def check_fields(self, fields: Shapes, inter: int, hidden: int) -> None:
+    def check_fields(self, fields: Shapes, matrices: Mapping[str, tuple[int, int]]) -> None:
         """A field that a reader skipped would change the answer, so none may be unknown."""
-        known = set()
-        for name in PROJECTIONS[0 if "gate" in fields else 1 :]:
-            shape = (hidden, inter) if name == "down" else (inter, hidden)
-            self.check_matrix(name, fields, *shape)
-            known |= {name + key for key in self.field_specs(*shape)}
-        if unknown := fields.keys() - known:
+        unknown = set(fields)
+        for name, shape in matrices.items():
+            for key, spec in self.field_specs(*shape).items():
+                if name + key in fields:
+                    spec.check(name + key, *fields[name + key])
+                    unknown.remove(name + key)
+                elif not spec.optional:
+                    raise ValueError(f"{self.name} experts need the field {name + key!r}")
+        if unknown:
             raise ValueError(f"{self.name} experts have no field {min(unknown)!r} that we know")
-
-    def check_matrix(self, name: str, fields: Shapes, rows: int, columns: int) -> None:
-        for key, spec in self.field_specs(rows, columns).items():
-            if name + key in fields:
-                spec.check(name + key, *fields[name + key])
-            elif not spec.optional:
-                raise ValueError(f"{self.name} experts need the field {name + key!r}")
 
 
 DENSE = Scheme("dense")
@@ -191,6 +187,11 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def matrix_shapes(inter: int, hidden: int, gated: bool = True) -> dict[str, tuple[int, int]]:
+    gate = {"gate": (inter, hidden)} if gated else {}
+    return gate | {"up": (inter, hidden), "down": (hidden, inter)}
+
+
 def fields_layout(shapes: Shapes) -> RecordLayout:
     """Places the fields one after another, with no padding between gate and up."""
     fields, end = dict[str, Field](), HEADER_BYTES
@@ -209,7 +210,7 @@ def nvfp4_layout(inter: int, hidden: int, group: int, align: int, block: int) ->
         "input_scale": Field(44, "F32", (3,)),
     }
     end = HEADER_BYTES
-    for name, n, k in (("gate", inter, hidden), ("up", inter, hidden), ("down", hidden, inter)):
+    for name, (n, k) in matrix_shapes(inter, hidden).items():
         for part, dtype, per_byte in (("packed", "U8", 2), ("scale", "F8_E4M3", group)):
             shape = (k // per_byte, n) if k % per_byte == 0 else (k * n // per_byte,)
             field = fields[f"{name}_{part}"] = Field(round_up(end, align), dtype, shape)

@@ -113,7 +113,7 @@ def _matrix(arrays: dict[str, Array], quant: QuantFormat) -> torch.Tensor:
     scheme, fields = quant.convert(arrays, "weight")
     rows, columns = fields[""].bits.shape
     shapes = {f"weight{key}": (array.dtype, array.bits.shape) for key, array in fields.items()}
-    scheme.check_matrix("weight", shapes, rows, columns * scheme.pack_factor)
+    scheme.check_fields(shapes, {"weight": (rows, columns * scheme.pack_factor)})
     parts = {key.lstrip("_") or "weight": _tensor(array) for key, array in fields.items()}
     assert scheme.block
     return expand(Matrices(scheme=scheme.name, block=scheme.block, **parts))

@@ -139,8 +139,7 @@ def served_weights(client: WeightClient) -> WeightSource:
 
 def _checksums_of(tensor: torch.Tensor) -> bytes:
     data = as_bytes(tensor).data
-    span = range(0, len(data), BLOCK_BYTES)
-    return block_checksums(lambda length, start: data[start : start + length], span)
+    return block_checksums(data[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES))
 
 
 def config_folder(name: str, revision: str | None) -> Path:

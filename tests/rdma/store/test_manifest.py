@@ -97,6 +97,17 @@ def test_metrales_stated_stride_is_sent_on_and_never_used():
     assert ShardManifest(manifest).encode() == msgspec.json.encode(stated)
 
 
+@pytest.mark.parametrize("stated", [-1, 1, 1 << 20])
+def test_metrales_store_is_read_rightly_whatever_stride_it_states(tmp_path, stated):
+    store = samples.make_nvfp4_store(tmp_path)
+    manifest = samples.NVFP4_MANIFEST | {"record_stride": stated}
+    (store / "manifest.json").write_text(json.dumps(manifest))
+    with ExpertServer(store, rails=None) as server, ExpertClient(server.address, "tcp") as client:
+        assert client.fetch(1, 2) == samples.nvfp4_record(1, 2)
+        attributes = {key: getattr(client.manifest, key) for key in manifest}
+        assert attributes == samples.NVFP4_MANIFEST
+
+
 def with_field(name, **changes):
     return {"fields": FIELDS | {name: FIELDS.get(name, FIELDS["up_bias"]) | changes}}
 
