@@ -1,8 +1,8 @@
 """Computes MoE layers on the slots of an expert cache, for transformers and for vLLM.
 
-`CachedExperts.run` reads a layer's routing back and gives it to `ExpertCache.visit`, which
-answers with waves of `{expert: slot}` as records arrive. Each wave goes next to `fused_moe`, in
-kernels/moe/fused_moe.py, which reads the weights in place through views of the slots.
+Each MoE layer calls `CachedExperts.run`: from streamed_experts.py under transformers, and from
+serving/plugins/vllm/experts.py under vLLM. `fused_moe`, in kernels/moe/fused_moe.py, then reads the
+weights in place, through views of the slots.
 """
 
 from collections.abc import Callable
@@ -66,23 +66,35 @@ class CachedExperts:
     def run(
         self,
         layer: int,
-        states: torch.Tensor,
+        hidden_states: torch.Tensor,
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
         activation: Activate,
         guess: Guess | None = None,
     ) -> torch.Tensor:
-        """`states` is `[tokens, hidden]`, and the routing is `[tokens, top_k]`.
+        """Computes one layer on `[tokens, hidden]`, with routing of `[tokens, top_k]`.
 
-        `layer` is an index among the store's layers. An expert of -1 is padding.
+        `fused_moe` sorts the tokens by expert once, and calls `for_each_wave`. That reads the
+        routing back, which is a host sync, and gives it to `ExpertCache.visit`. As records arrive,
+        the cache calls `compute` with each wave of `{expert: slot}`. `fused_moe` then sums once.
+
+        `layer` is an index among the store's layers, and an expert of -1 is padding. The caller
+        gets `guess` from `predict_next_experts`.
         """
 
         def for_each_wave(compute: Callable[[Wave], None]) -> None:
             uses, guesses = self._read_routing(topk_ids, guess)
             self._cache.visit(layer, uses, compute, guesses)
 
-        experts = self._experts, self._num_experts
-        return self._fused_moe(states, topk_ids, topk_weights, *experts, activation, for_each_wave)
+        return self._fused_moe(
+            hidden_states,
+            topk_ids,
+            topk_weights,
+            self._experts,
+            self._num_experts,
+            activation,
+            for_each_wave,
+        )
 
     def _read_routing(
         self, topk_ids: torch.Tensor, guess: Guess | None
@@ -114,7 +126,7 @@ def experts_in(manifest: Manifest, records: torch.Tensor) -> Experts:
 
 
 def predict_next_experts(
-    states: torch.Tensor,
+    hidden_states: torch.Tensor,
     layer: int,
     router: torch.Tensor,
     top_k: int,
@@ -129,7 +141,7 @@ def predict_next_experts(
     """
     own = router if ranks == 1 else router[rank::ranks]
     width = guess_width(ceil_div(top_k, ranks), len(own))
-    best = linear(states.to(own.dtype), own).topk(width).indices
+    best = linear(hidden_states.to(own.dtype), own).topk(width).indices
     return Guess(layer, best if ranks == 1 else best * ranks + rank)
 
 

@@ -4,33 +4,21 @@ import inspect
 import itertools
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from slotwise.kernels.moe.activation import FUNCTIONS, Activate, Activation
+from slotwise.kernels.moe.activation import FUNCTIONS, Activation
 from slotwise.serving.errors import UnsupportedFeature
 
 _EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
-def streamable_modules(model: PreTrainedModel) -> dict[str, Any]:
-    """The experts modules, by path. Raises if there are none, or if one cannot be streamed."""
-    found = {path: module for path, module in model.named_modules() if holds_experts(module)}
-    if not found:
-        raise ValueError(
-            f"{model.name_or_path} has no experts to stream: it is not a mixture-of-experts "
-            "model that transformers runs through its ExpertsInterface"
-        )
-    for module in found.values():
-        _check_streamable(module)
-    return found
-
-
-def holds_experts(module: torch.nn.Module) -> bool:
-    return hasattr(module, "is_transposed") or is_unrouted(module)
+def experts_modules(model: PreTrainedModel) -> dict[str, Any]:
+    """The modules that hold experts, by path. transformers gives its own `is_transposed`."""
+    modules = model.named_modules()
+    return {path: m for path, m in modules if hasattr(m, "is_transposed") or is_unrouted(m)}
 
 
 def is_unrouted(module: torch.nn.Module) -> bool:
@@ -49,20 +37,22 @@ def as_linear(module: Any, name: str) -> torch.Tensor:
     return stack.mT if getattr(module, "is_transposed", True) else stack
 
 
-def _check_streamable(module: Any) -> None:
-    matrices = _EXPERT_WEIGHTS if getattr(module, "has_gate", True) else ("up_proj", "down_proj")
-    biases = [f"{name}_bias" for name in matrices if getattr(module, "has_bias", False)]
-    if odd := dict(module.named_parameters()).keys() ^ {*matrices, *biases}:
-        raise UnsupportedFeature(f"streaming experts that have a {min(odd)}")
-    if getattr(module, "has_post_expert_norm", False):
-        raise UnsupportedFeature("streaming experts that have norms")
-    if "up_proj" in matrices and module.is_transposed:  # `pack` cannot see that in the shapes.
-        raise UnsupportedFeature("streaming experts that are transposed and have no gate")
-
-
-def own_activation(module: Any) -> Activate:
-    """The module's own code, which is right for any model but is not fused into a kernel."""
-    return partial(_activate, module)
+def check_streamable(model: PreTrainedModel) -> None:
+    if not (modules := experts_modules(model)):
+        raise ValueError(
+            f"{model.name_or_path} has no experts to stream: it is not a mixture-of-experts "
+            "model that transformers runs through its ExpertsInterface"
+        )
+    for module in modules.values():
+        gated, biased = getattr(module, "has_gate", True), getattr(module, "has_bias", False)
+        matrices = _EXPERT_WEIGHTS if gated else ("up_proj", "down_proj")
+        biases = [f"{name}_bias" for name in matrices if biased]
+        if odd := dict(module.named_parameters()).keys() ^ {*matrices, *biases}:
+            raise UnsupportedFeature(f"streaming experts that have a {min(odd)}")
+        if getattr(module, "has_post_expert_norm", False):
+            raise UnsupportedFeature("streaming experts that have norms")
+        if not gated and module.is_transposed:  # `pack` cannot see that in the shapes.
+            raise UnsupportedFeature("streaming experts that are transposed and have no gate")
 
 
 def known_activation(module: Any) -> Activation | None:
@@ -76,7 +66,7 @@ def known_activation(module: Any) -> Activation | None:
     gate, up = (each.contiguous() for each in torch.meshgrid(points, points, indexing="ij"))
     inputs = gate if module.has_gate else None, up
     try:
-        expected = _activate(module, *inputs)
+        expected = own_activation(module, *inputs)
     except RuntimeError:  # The activation depends on the width.
         return None
     # Where a function's tail vanishes, formulas differ by rounding, which `up` then multiplies.
@@ -95,7 +85,8 @@ def _candidates(numbers: list[float]) -> Iterator[Activation]:
         yield Activation(name, alpha, limit, offset, after)
 
 
-def _activate(module: Any, gate: torch.Tensor | None, up: torch.Tensor) -> torch.Tensor:
+def own_activation(module: Any, gate: torch.Tensor | None, up: torch.Tensor) -> torch.Tensor:
+    """Runs the module's own code, which is right for any model but is not fused into a kernel."""
     if gate is None:
         return module.act_fn(up)
     joined = torch.stack([gate, up], dim=-2 if module.is_concatenated else -1)

@@ -27,7 +27,7 @@ from slotwise.rdma.transport.address import EXPERT_PORT, WEIGHT_PORT, Address, A
 from slotwise.serving.errors import UnsupportedFeature
 from slotwise.serving.hf.attach import attach
 from slotwise.serving.moe.cached_experts import count_slots
-from slotwise.serving.moe.experts_modules import holds_experts, streamable_modules
+from slotwise.serving.moe.experts_modules import check_streamable, experts_modules
 from slotwise.serving.moe.meta_model import MetaModel, auto_class_for, load_config
 from slotwise.serving.moe.sources import Connection, config_folder, open_weights, require_own_store
 from slotwise.serving.moe.streamed_experts import StreamedExperts, match_layers, stream_experts
@@ -63,11 +63,11 @@ def load_model(
         Address.parse_all(weights, WEIGHT_PORT, "weights")
     name, dtype, device = os.path.expanduser(name), _dtype(dtype), _device(device)
     is_local = experts is None and weights is None
-    # transformers asks the current card what it can run, and puts MXFP4 experts there for good.
-    current_card = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with current_card, ExitStack() as on_failure:
+    # transformers asks the current GPU what it can run, and leaves MXFP4 experts on that GPU.
+    current_gpu = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with current_gpu, ExitStack() as on_failure:
         folder = quant = None
-        # A local adapter has no config, and of other faults `from_pretrained` will tell.
+        # A local adapter has no config, and `from_pretrained` will report any other fault.
         with suppress(OSError, ValueError) if is_local else _wrap_hub_errors(name):
             folder = config_folder(name, revision)
         if folder and (experts is not None or should_dequantize(folder, device)):
@@ -82,7 +82,7 @@ def load_model(
             with open_weights(weights, name, folder, **connection) as source:
                 model = meta.load_weights(source)
         else:
-            streamable_modules(meta.model)  # This refuses a model before we connect.
+            check_streamable(meta.model)
             client = on_failure.enter_context(_connect(experts, **connection))
             layers = match_layers(meta.model, client.manifest)
             top_k = getattr(meta.model.config.get_text_config(), "num_experts_per_tok", 1)
@@ -187,13 +187,15 @@ def should_dequantize(folder: Path, device: torch.device) -> bool:
         return False
     if method in ("awq", "gptq") and is_gptqmodel_available():
         # With that library transformers keeps linear layers quantised, but not stacks of experts.
-        modules = MetaModel(str(folder), folder, "auto", quant).model.modules()
-        return any(map(holds_experts, modules))
+        return bool(experts_modules(MetaModel(str(folder), folder, "auto", quant).model))
     return not (device.type != "cpu" and method in ("fp8", "mxfp4") and _has_hub_kernel(method))
 
 
 def _has_hub_kernel(method: str) -> bool:
-    """transformers needs one to keep weights quantised, and for FP8 finds out only at run time."""
+    """transformers needs one to keep weights quantised, and for FP8 finds out only at run time.
+
+    It can fetch one only if its `kernels` extra is installed.
+    """
     from transformers.integrations import finegrained_fp8, hub_kernels
 
     try:

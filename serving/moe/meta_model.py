@@ -16,7 +16,7 @@ from slotwise.rdma.pack.moe_tensors import is_expert_weight
 from slotwise.rdma.pack.quant_formats import QuantFormat
 from slotwise.serving.hf.pool import keep_kv_scales, kv_scales_in
 from slotwise.serving.moe.dequantize import dequantize_in_place
-from slotwise.serving.moe.experts_modules import as_linear, holds_experts, streamable_modules
+from slotwise.serving.moe.experts_modules import as_linear, experts_modules
 from slotwise.serving.moe.sources import WeightSource
 
 _MATRIX = re.compile(r".*\.experts\.(?P<expert>\d+)\.(?P<projection>gate|up|down)_proj\.weight")
@@ -52,8 +52,7 @@ class MetaModel:
         The experts modules at the paths `skip` are not read. That loader allocates whatever it is
         not given, so each of their weights is given as one element, repeated.
         """
-        modules = streamable_modules(self.model) if skip else {}
-        kept = {layer_number(path) for path in modules.keys() - skip}
+        kept = {layer_number(path) for path in experts_modules(self.model).keys() - skip}
         # transformers loads onto the default device, where it would expand those single elements.
         with torch.device("cpu"):
             # These are two allocations, so that the experts' is freed once they have been fused.
@@ -149,8 +148,8 @@ def _stack_experts(tensors: dict[str, torch.Tensor], model: PreTrainedModel) -> 
         (layer_number(match[0]), int(match["expert"]), match["projection"]): match[0]
         for match in filter(None, map(_MATRIX.fullmatch, tensors))
     }
-    for path, module in model.named_modules():
-        if not (holds_experts(module) and getattr(module, "is_concatenated", True)):
+    for path, module in experts_modules(model).items():
+        if not getattr(module, "is_concatenated", True):
             continue
         layer, transposed = layer_number(path), getattr(module, "is_transposed", True)
         for key in _PROJECTIONS.keys() & dict(module.named_parameters()):

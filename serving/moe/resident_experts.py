@@ -4,6 +4,7 @@ Of transformers' implementations, `batched_mm` copies each chosen expert's weigh
 and the others read the routing back to the host.
 """
 
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -68,7 +69,7 @@ def _stacks(module: Any) -> Experts:
 def _forward(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    activation = _activations.get(module) or own_activation(module)
+    activation = _activations.get(module) or partial(own_activation, module)
     experts = _stacks(module), len(module.down_proj), activation
     if not getattr(module, "has_post_expert_norm", False):
         return fused_moe(hidden_states, top_k_index, top_k_weights, *experts)

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
@@ -22,10 +23,10 @@ from slotwise.serving.moe.cached_experts import (
 )
 from slotwise.serving.moe.experts_modules import (
     as_linear,
+    experts_modules,
     is_unrouted,
     known_activation,
     own_activation,
-    streamable_modules,
 )
 
 IMPLEMENTATION = "slotwise"
@@ -67,7 +68,7 @@ def match_layers(model: PreTrainedModel, store: Manifest) -> dict[str, int]:
     layers: dict[str, int] = {}
     source = store.model or "some model"
     mismatch = f"the store holds the experts of {source}, not of {model.name_or_path}"
-    for path, module in streamable_modules(model).items():
+    for path, module in experts_modules(model).items():
         number = layer_number(path)
         if store.is_packed and store.scheme.block and number not in store.moe_layer_to_model_layer:
             continue  # A quantised store lacks the layers that are in another scheme.
@@ -90,13 +91,13 @@ def stream_experts(
     model: PreTrainedModel, layers: dict[str, int], experts: StreamedExperts
 ) -> None:
     """Takes the weights of these layers' experts out of the model, which then uses the cache."""
-    module: Any
-    for path, module in streamable_modules(model).items():
+    modules = experts_modules(model)
+    for path, module in modules.items():
         if path not in layers and hasattr(module, "config"):
             module.config = copy.copy(module.config)  # This layer keeps its implementation.
     next_router = None
     for path, index in reversed(layers.items()):
-        module, router = model.get_submodule(path), _find_router(model, path)
+        module, router = modules[path], _find_router(model, path)
         if is_unrouted(module):
             model.set_submodule(path, _SkipZeroRows(model.config.get_text_config(), module))
             module = model.get_submodule(f"{path}.routed")
@@ -110,7 +111,10 @@ def stream_experts(
 
 
 def _find_router(model: PreTrainedModel, experts_path: str) -> torch.nn.Module | None:
-    """The sibling of an experts module whose `weight` is `[experts, hidden]`, for prefetching."""
+    """The sibling of an experts module whose `weight` is `[experts, hidden]`.
+
+    Without one nothing is prefetched for this layer, so each read waits for the layer's routing.
+    """
     block = model.get_submodule(experts_path.rpartition(".")[0])
     shape = as_linear(model.get_submodule(experts_path), "down_proj").shape[:2]
     shapes = {name: weight.shape for name, weight in block.named_parameters()}
@@ -139,7 +143,7 @@ class _ForwardOnly(torch.autograd.Function):
         if next_router:
             next_layer, router = next_router
             guess = predict_next_experts(states, next_layer, router.weight, topk_ids.shape[1])
-        activation = activation or own_activation(module)
+        activation = activation or partial(own_activation, module)
         return experts.run(layer, states, topk_ids, weights, activation, guess)
 
     @staticmethod

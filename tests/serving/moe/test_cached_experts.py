@@ -1,18 +1,25 @@
 """Layers on a cache's slots, with no transformers model, from each kind of store."""
 
+import json
+
 import pytest
 import torch
 
 from slotwise.kernels.moe.activation import Activation
 from slotwise.kernels.moe.fused_moe import fused_moe_torch
 from slotwise.rdma import ExpertClient, ExpertServer, pack
+from slotwise.rdma.store.manifest import decode_expert_manifest
 from slotwise.serving.moe.cached_experts import (
     CachedExperts,
+    ExpertShape,
     Guess,
+    check_store_fits,
     experts_in,
     predict_next_experts,
 )
 from tests.conftest import EMULATED, HAS_GPU
+from tests.rdma.samples import NVFP4_MANIFEST
+from tests.rdma.store.test_manifest import FIELDS, MANIFEST
 from tests.serving.tiny_moe import EXPERTS, TOP_K, save_moe
 
 HIDDEN = 64
@@ -66,6 +73,29 @@ def test_no_tokens_give_no_rows_and_a_wrong_shape_or_expert_is_refused(client, k
         experts.run(0, states[:, 1:], chosen, weights, Activation())
     with pytest.raises(ValueError, match=f"no layer 0, expert {EXPERTS}"):
         experts.run(0, states, torch.full_like(chosen, EXPERTS), weights, Activation())
+
+
+def without(*prefixes):
+    return MANIFEST | {"fields": {n: f for n, f in FIELDS.items() if not n.startswith(prefixes)}}
+
+
+@pytest.mark.parametrize(
+    ("stated", "gated", "biased"),
+    [
+        (NVFP4_MANIFEST, True, False),
+        (without("gate"), False, True),
+        (without("gate_bias", "up_bias"), True, True),  # `pack` drops GPTQ's biases of zeros.
+        (without("gate_bias", "up_bias", "down_bias"), True, False),
+    ],
+)
+def test_a_stores_fields_say_whether_it_has_a_gate_and_biases(stated, gated, biased):
+    store = decode_expert_manifest(json.dumps(stated).encode())
+    shape = ExpertShape(store.num_experts, store.hidden, store.inter, gated, biased)
+    layer = store.moe_layer_to_model_layer[1]
+    assert check_store_fits(store, layer, shape, "") == 1
+    for key, value in ("gated", gated), ("biased", biased):
+        with pytest.raises(ValueError, match=f"has {key}={value}"):
+            check_store_fits(store, layer, shape._replace(**{key: not value}), "")
 
 
 @pytest.mark.parametrize(
