@@ -227,7 +227,7 @@ class SlotwiseDraftStepBackend(SlotwiseAttnBackend):
         self._step, self._unplanned = step, None
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
-        self._unplanned = copy.copy(forward_batch)  # SGLang will rebind its tensors
+        self._unplanned = copy.copy(forward_batch)  # SGLang will rebind its tensors.
 
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         self._plan_once()

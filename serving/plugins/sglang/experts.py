@@ -27,7 +27,7 @@ from slotwise.serving.plugins.weights import connect_experts
 
 STAGING_BYTES = 256 << 20
 
-# The projections that make each of SGLang's per-expert tensors, and which field of each.
+# Each of SGLang's per-expert tensors is made of one field of these projections.
 _ROWS = {
     f"{prefix}_weight{theirs}": (projections, ours)
     for prefix, projections in {"w13": ("gate", "up"), "w2": ("down",)}.items()
@@ -35,7 +35,8 @@ _ROWS = {
 }
 _FORMATS = {"dense": formats.UnquantizedFormat, "fp8": formats.Fp8BlockFormat}
 
-Request = tuple[int, dict[str, int]]  # an expert, and the address of its row in each tensor
+# SGLang asks for an expert, and gives the address of its row in each tensor.
+Request = tuple[int, dict[str, int]]
 
 
 class RemoteTier:

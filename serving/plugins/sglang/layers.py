@@ -1,6 +1,5 @@
 """What an SGLang server asks of attention: each layer's spec, and what we refuse at start-up."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +16,6 @@ from slotwise.serving.plugins.sglang import compat
 
 _CHAIN_ALGORITHMS = ("NONE", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM", "DFLASH", "DSPARK")
 
-# A check says whether a feature is asked for, names it, and says what to do instead.
-Check = tuple[object, str, str]
-
 
 class AttentionKind(NamedTuple):
     """Layers of one kind share a `PagedAttention` and its plan."""
@@ -33,8 +29,11 @@ class AttentionKind(NamedTuple):
 def attention_kinds(runner: Any) -> dict[RadixAttention, AttentionKind]:
     """Raises UnsupportedFeature if the server or its model needs what we lack."""
     layers = _attention_layers(runner)
-    _require_supported(runner, layers)
-    sinks, pools = _sinks_of(runner.model), runner.token_to_kv_pool.layer_router
+    sinks = _sinks_of(runner.model)
+    _check_server(runner)
+    _check_model(runner, layers, sinks)
+    _check_pool(runner, layers)
+    pools = runner.token_to_kv_pool.layer_router
 
     def kind(layer: RadixAttention) -> AttentionKind:
         earlier = layer.sliding_window_size  # It is -1 for none, and omits the query's own key.
@@ -75,69 +74,63 @@ def _sinks_of(model: torch.nn.Module) -> dict[RadixAttention, torch.nn.Parameter
     }
 
 
-def _require_supported(runner: Any, layers: list[RadixAttention]) -> None:
-    for checks in _of_server(runner), _of_model(runner, layers), _of_pool(runner, layers):
-        for needed, feature, advice in checks:
-            if needed:
-                raise UnsupportedFeature(feature, advice)
+def _refuse_if(is_asked_for: object, feature: str, advice: str = "") -> None:
+    if is_asked_for:
+        raise UnsupportedFeature(feature, advice)
+
+
+def _check_server(runner: Any) -> None:
+    algorithm, spec, execution = runner.spec_algorithm.name, get_spec(), get_exec()
+    _refuse_if(algorithm not in _CHAIN_ALGORITHMS, f"--speculative-algorithm {algorithm}")
+    breadth = "ngram-max-bfs-breadth" if algorithm == "NGRAM" else "eagle-topk"
+    is_tree = algorithm != "NONE" and spec.speculative_eagle_topk != 1
+    _refuse_if(is_tree, "trees of drafts", f"pass --speculative-{breadth} 1")
+    is_long = (spec.speculative_num_draft_tokens or 0) > MAX_TOKENS_PER_ROW
+    _refuse_if(is_long, f"--speculative-num-draft-tokens above {MAX_TOKENS_PER_ROW}")
+    _refuse_if(spec.enable_multi_layer_eagle, "--enable-multi-layer-eagle")
+    _refuse_if(execution.overlap.enable_two_batch_overlap, "--enable-two-batch-overlap")
+    _refuse_if(execution.features.enable_mis, "--enable-mis")
+    _refuse_if(execution.dllm.dllm_algorithm, "--dllm-algorithm")
+    _refuse_if(get_memory().enable_hisparse, "--enable-hisparse")
+    _refuse_if(get_parallel().enable_prefill_cp, "--enable-prefill-cp")
+    _refuse_if(get_parallel().dcp_enabled, "--dcp-size")
+    _refuse_if(get_schedule().prefill_only_disable_kv_cache, "--prefill-only-disable-kv-cache")
     if runner.spec_algorithm.supports_ragged_verify() and ragged_verify_compact_enabled():
         compat.STAGE_RAGGED_LAYOUT.checked()
-    if get_exec().graph.cuda_graph_config.prefill.backend == "full":
+    if execution.graph.cuda_graph_config.prefill.backend == "full":
         compat.require_static_prefill_inputs()
 
 
-def _of_server(runner: Any) -> Iterator[Check]:
-    algorithm, spec, execution = runner.spec_algorithm.name, get_spec(), get_exec()
-    yield algorithm not in _CHAIN_ALGORITHMS, f"--speculative-algorithm {algorithm}", ""
-    breadth = "ngram-max-bfs-breadth" if algorithm == "NGRAM" else "eagle-topk"
-    is_tree = algorithm != "NONE" and spec.speculative_eagle_topk != 1
-    yield is_tree, "trees of drafts", f"pass --speculative-{breadth} 1"
-    is_long = (spec.speculative_num_draft_tokens or 0) > MAX_TOKENS_PER_ROW
-    yield is_long, f"--speculative-num-draft-tokens above {MAX_TOKENS_PER_ROW}", ""
-    flags = {
-        "--enable-multi-layer-eagle": spec.enable_multi_layer_eagle,
-        "--enable-two-batch-overlap": execution.overlap.enable_two_batch_overlap,
-        "--enable-mis": execution.features.enable_mis,
-        "--dllm-algorithm": execution.dllm.dllm_algorithm,
-        "--enable-hisparse": get_memory().enable_hisparse,
-        "--enable-prefill-cp": get_parallel().enable_prefill_cp,
-        "--dcp-size": get_parallel().dcp_enabled,
-        "--prefill-only-disable-kv-cache": get_schedule().prefill_only_disable_kv_cache,
-    }
-    yield from ((given, flag, "") for flag, given in flags.items())
-
-
-def _of_model(runner: Any, layers: list[RadixAttention]) -> Iterator[Check]:
-    yield getattr(runner.token_to_kv_pool, "use_dsa", False), "sparse attention", ""
-    yield not layers, "a model with no RadixAttention layer", ""
-    sinks = {weight for name, weight in runner.model.named_parameters() if "sink" in name}
-    plain = {*_sinks_of(runner.model).values()}
-    yield sinks - plain, "sinks that are not one logit a head", ""
-    yield sinks and runner.use_mla_backend, "sinks in latent attention", ""
+def _check_model(runner: Any, layers: list[RadixAttention], sinks: dict[Any, Any]) -> None:
+    _refuse_if(getattr(runner.token_to_kv_pool, "use_dsa", False), "sparse attention")
+    _refuse_if(not layers, "a model with no RadixAttention layer")
+    named_sinks = {weight for name, weight in runner.model.named_parameters() if "sink" in name}
+    _refuse_if(named_sinks - {*sinks.values()}, "sinks that are not one logit a head")
+    _refuse_if(sinks and runner.use_mla_backend, "sinks in latent attention")
     two_way = hasattr(runner.model, "prepare_attn_masks") and runner.model_config.is_multimodal
-    yield two_way, "two-way attention among image tokens", "pass --language-model-only"
+    _refuse_if(two_way, "two-way attention among image tokens", "pass --language-model-only")
     # An encoder needs its whole input in one step, and a drafter's block always is one.
     drafts_blocks = runner.is_draft_worker and runner.spec_algorithm.is_dflash_family()
     served = AttentionType.DECODER, *[AttentionType.ENCODER_ONLY] * drafts_blocks
     for layer in layers:
-        yield layer.is_cross_attention, "cross-attention", ""
-        yield layer.attn_type not in served, "attention that is not causal, outside a drafter", ""
-        yield layer.window_anchor_at_start, "a window anchored at the start", ""
-        yield layer.xai_temperature_len > 0, "an attention temperature by position", ""
-        yield layer.pos_encoding_mode != "NONE", f"{layer.pos_encoding_mode} inside attention", ""
-        yield layer.logit_cap and layer.logit_capping_method != "tanh", "a cap that is not tanh", ""
+        _refuse_if(layer.is_cross_attention, "cross-attention")
+        _refuse_if(layer.attn_type not in served, "attention that is not causal, outside a drafter")
+        _refuse_if(layer.window_anchor_at_start, "a window anchored at the start")
+        _refuse_if(layer.xai_temperature_len > 0, "an attention temperature by position")
+        _refuse_if(layer.pos_encoding_mode != "NONE", f"{layer.pos_encoding_mode} inside attention")
+        _refuse_if(layer.logit_cap and layer.logit_capping_method != "tanh", "a non-tanh logit cap")
 
 
-def _of_pool(runner: Any, layers: list[RadixAttention]) -> Iterator[Check]:
+def _check_pool(runner: Any, layers: list[RadixAttention]) -> None:
     translated = "a KV pool that translates its ids"
-    yield runner.runner_ids.is_translating, translated, "leave out --enable-unified-memory"
+    _refuse_if(runner.runner_ids.is_translating, translated, "leave out --enable-unified-memory")
+    pools, advice = runner.token_to_kv_pool.layer_router, "pass --disable-hybrid-swa-memory"
     in_draft = runner.is_draft_worker and resolve_window_kv_pool(runner)
-    yield in_draft, "a draft model's pool for windows", "pass --disable-hybrid-swa-memory"
-    sub_pools = runner.token_to_kv_pool.layer_router.sub_pools()
-    yield len(sub_pools) > 2, "several pools for windows", "pass --disable-hybrid-swa-memory"
-    pool = runner.token_to_kv_pool.layer_router.layer(layers[0].layer_id)
+    _refuse_if(in_draft, "a draft model's pool for windows", advice)
+    _refuse_if(len(pools.sub_pools()) > 2, "several pools for windows", advice)
+    pool = pools.layer(layers[0].layer_id)
     is_plain = runner.kv_cache_dtype in (runner.dtype, torch.float8_e4m3fn)
     is_plain &= not getattr(pool.view, "is_quantized_kv_cache", False)
     is_plain &= getattr(pool.view, "k_scale_buffer", None) is None
-    yield not is_plain, "this --kv-cache-dtype", "pass auto or fp8_e4m3"
-    yield pool.kv()[0].ndim != 3, "a head-major KV pool", "unset SGLANG_USE_HND_KVCACHE"
+    _refuse_if(not is_plain, "this --kv-cache-dtype", "pass auto or fp8_e4m3")
+    _refuse_if(pool.kv()[0].ndim != 3, "a head-major KV pool", "unset SGLANG_USE_HND_KVCACHE")
