@@ -208,8 +208,8 @@ def _manifest(stated: msgspec.Struct, layout: RecordLayout, **implied: Any) -> M
     if (stride := layout.stride) > MAX_RECORD_BYTES:
         raise ValueError(f"a record of {stride} bytes is over the limit of {MAX_RECORD_BYTES}")
     document = asdict(stated)
-    keys = document | implied | {"record_stride": stride, "fields": layout.fields}
-    return Manifest(layout=layout, document=document, **keys)
+    implied.update(record_stride=stride, fields=layout.fields)
+    return Manifest(layout=layout, document=document, **(document | implied))
 
 
 class FormatKeys(msgspec.Struct):
