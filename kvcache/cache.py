@@ -51,7 +51,11 @@ class PagedKvCache:
         layers = whole_number("num_layers", num_layers, 1, MAX_LAYERS)
         specs = [LayerSpec(num_kv_heads, head_dim)] * layers
         groups = LayerGroups(specs, page_size, max_slots, max_seq_len)
-        self._allocate(CacheConfig.from_arguments(groups, locals()))
+        storage = dtype, kv_dtype, k_scale, v_scale, layout
+        config = CacheConfig.checked(
+            groups, num_pages, memory, *storage, device, kernels, decode, cascade
+        )
+        self._allocate(config)
 
     @classmethod
     def for_layers(
@@ -86,8 +90,12 @@ class PagedKvCache:
         groups = LayerGroups(
             specs, page_size, max_slots, max_seq_len, keep_every_page, max_step_tokens
         )
+        storage = dtype, kv_dtype, k_scale, v_scale, layout
+        config = CacheConfig.checked(
+            groups, num_pages, memory, *storage, device, kernels, decode, cascade
+        )
         cache = cls.__new__(cls)
-        cache._allocate(CacheConfig.from_arguments(groups, locals()))
+        cache._allocate(config)
         return cache
 
     @torch.inference_mode(False)  # Otherwise the tensors could be written only in inference mode.

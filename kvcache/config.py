@@ -2,11 +2,10 @@
 
 import bisect
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from types import SimpleNamespace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -120,31 +119,34 @@ class CacheConfig:
     cascade: bool
 
     @classmethod
-    def from_arguments(cls, groups: LayerGroups, arguments: Mapping[str, Any]) -> Self:
-        """`arguments` are those of either constructor of the cache, by name."""
-        args = SimpleNamespace(**arguments)
-        check_storage(args.dtype, args.kv_dtype, args.layout)
-        kv_dtype, device = args.kv_dtype or args.dtype, checked_device(args.device)
-        kernels, num_pages = choose(args.kernels, device), args.num_pages
-        if (num_pages is None) == (args.memory is None):
+    def checked(
+        cls,
+        groups: LayerGroups,
+        num_pages: int | None,
+        memory: int | str | None,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype | None,
+        k_scale: Scale,
+        v_scale: Scale,
+        layout: str,
+        device: torch.device | str,
+        kernels: str,
+        decode: str,
+        cascade: bool,
+    ) -> Self:
+        check_storage(dtype, kv_dtype, layout)
+        kv_dtype, device = kv_dtype or dtype, checked_device(device)
+        kernels = choose(kernels, device)
+        if (num_pages is None) == (memory is None):
             raise ValueError("size the pool with one of num_pages and memory")
-        if args.memory is not None:
-            num_pages = groups.pages_in(bytes_in(args.memory, device), kv_dtype.itemsize)
+        if memory is not None:
+            num_pages = groups.pages_in(bytes_in(memory, device), kv_dtype.itemsize)
             if not num_pages:
                 one = groups.pool_bytes(1, kv_dtype.itemsize)
-                raise ValueError(f"memory={args.memory!r} holds no page: one takes {one:,} bytes")
-        return cls(
-            groups,
-            whole_number("num_pages", num_pages, 1),
-            args.dtype,
-            kv_dtype,
-            _scales(groups, args.k_scale, args.v_scale, kv_dtype),
-            device,
-            args.layout,
-            kernels,
-            args.decode,
-            args.cascade,
-        )
+                raise ValueError(f"memory={memory!r} holds no page: one takes {one:,} bytes")
+        pages = whole_number("num_pages", num_pages, 1)
+        scales = _scales(groups, k_scale, v_scale, kv_dtype)
+        return cls(groups, pages, dtype, kv_dtype, scales, device, layout, kernels, decode, cascade)
 
     @property
     def page_format(self) -> tuple:
