@@ -255,7 +255,8 @@ def _parse_call(
     **others: Any,
 ) -> tuple[Tensor, Tensor, Tensor, AttentionArgs]:
     """Turns the arguments of transformers' attention functions into those of `attend`."""
-    for name in others.keys() & _REFUSED_ARGUMENTS.keys():  # torch 2.11 traces only this form.
+    # torch 2.11 traces only this form. Sorting makes every run name the same feature.
+    for name in sorted(others.keys() & _REFUSED_ARGUMENTS.keys()):
         if others[name] is not None:
             raise UnsupportedFeature(_REFUSED_ARGUMENTS[name])
     if not isinstance(attention_mask, MaskKind):

@@ -10,7 +10,7 @@ from tests.serving.architectures import NAMES, build
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 from tests.serving.tiny_moe import save_moe
 
-pytestmark = pytest.mark.filterwarnings("ignore:no prefix sharing")
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:no prefix sharing")]
 
 
 @pytest.fixture(autouse=True)

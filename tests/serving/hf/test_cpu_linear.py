@@ -123,6 +123,7 @@ def test_engine_and_attach_give_stocks_tokens_and_leave_the_model_as_it_was(batc
 
 
 @pytest.mark.parametrize("fewest_rows", [0, 4])
+@pytest.mark.integration
 def test_a_compiled_layer_stays_one_graph_at_any_number_of_rows(fewest_rows, monkeypatch):
     monkeypatch.setattr(cpu_linear, "_FEWEST_ROWS", fewest_rows)
     model, prompts, graphs = wide_model(), random_prompts(9, 2), []
@@ -136,6 +137,7 @@ def test_a_compiled_layer_stays_one_graph_at_any_number_of_rows(fewest_rows, mon
 
 
 @pytest.mark.parametrize("way", ["attach", "engine", "compiled"])
+@pytest.mark.integration
 def test_hooks_see_the_users_own_classes(way):
     model, seen = build("granitemoehybrid", hidden_size=256, mamba_d_head=64), set()
     classes = {module: type(module) for module in model.modules()}

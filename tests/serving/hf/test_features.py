@@ -63,6 +63,7 @@ def test_in_the_engine(name, device):
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma3n_text", "llama4_text", "falcon_h1"])
 @pytest.mark.cuda
+@pytest.mark.integration
 def test_replayed_steps_with_rows_that_stop_stall_and_come_back(name, device):
     if name == "gemma3n_text" and ON_THE_FLOOR:
         pytest.skip("in this transformers its MLP uploads and reads back, so it decodes eagerly")
