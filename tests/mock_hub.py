@@ -77,6 +77,8 @@ def mock_hub(root):
             patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
             patch.setattr(constants, "ENDPOINT", url)
             patch.setattr(hf_api.api, "endpoint", url)
+            # transformers keeps a client of its own, with the endpoint of its first use.
+            patch.setattr("transformers.utils.hub._hf_api", None, raising=False)
             patch.setattr(constants, "HF_HUB_CACHE", str(cache))
             patch.setattr(constants, "HF_HUB_OFFLINE", False)
             patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
