@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from slotwise.kernels.launch import Launcher, ceil_div, launch
-from slotwise.kernels.sampling.sample import mix64_torch
 
 # These are signed, because torch has no arithmetic on uint64.
 _STRIDE = tl.constexpr(0x9E3779B97F4A7C15 - 2**64)
@@ -47,10 +46,14 @@ def checksum(raw: torch.Tensor) -> torch.Tensor:
 
 @checksum.twin
 def checksum_torch(raw: torch.Tensor) -> torch.Tensor:
+    def fold(x: torch.Tensor, bits: int) -> torch.Tensor:
+        return x ^ (x >> bits) & ((1 << 64 - bits) - 1)
+
     total = raw.new_zeros(1, dtype=torch.int64)
     for index, words in enumerate(_words(raw).split(_WORDS_AT_ONCE)):
         position = index * _WORDS_AT_ONCE + torch.arange(len(words), device=raw.device)
-        total += mix64_torch(words + position * _STRIDE.value).sum()
+        x = words + position * _STRIDE.value
+        total += fold(fold(fold(x, 30) * _FIRST_FACTOR.value, 27) * _SECOND_FACTOR.value, 31).sum()
     return total
 
 

@@ -177,14 +177,14 @@ def draw_tokens_torch(logits: torch.Tensor, draw: Draw | None) -> tuple[torch.Te
 def _gumbel_noise_torch(
     seeds: torch.Tensor, positions: torch.Tensor, vocabulary: int
 ) -> torch.Tensor:
-    key = mix64_torch(mix64_torch(seeds) + positions)[:, None]
+    key = _mix64_torch(_mix64_torch(seeds) + positions)[:, None]
     tokens = _mix32_torch(torch.arange(vocabulary, dtype=torch.int32, device=seeds.device))
     bits = _mix32_torch((tokens ^ key.int()) + (key >> 32).int()) & 0x7FFFFFFF
     uniform = ((bits + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-uniform))
 
 
-def mix64_torch(x: torch.Tensor) -> torch.Tensor:
+def _mix64_torch(x: torch.Tensor) -> torch.Tensor:
     """torch's integers are signed, and their products wrap."""
     x = _fold(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
     x = _fold(x, 27) * (0x94D049BB133111EB - 2**64)
