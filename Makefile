@@ -9,10 +9,10 @@ PYTEST := -m pytest -q -n auto -m "not verbs"
 EMULATED := tests/emulator tests/kernels tests/kvcache tests/serving/test_flashinfer.py tests/test_docs.py \
 	tests/serving/moe/test_cached_experts.py tests/serving/engine/test_counts.py \
 	tests/bench/test_cascade_shapes.py
-ON_FLOORS := tests/kernels/test_compile.py tests/kernels/moe/test_compile.py tests/kernels/planning/test_schedule.py \
-	tests/kvcache/attention tests/kvcache/test_graph.py tests/serving/hf tests/serving/moe/test_resident_experts.py \
-	tests/serving/engine/test_engine.py \
-	tests/serving/moe/test_streamed_experts.py
+ON_FLOORS := tests/kernels/test_compile.py tests/kernels/moe/test_compile.py \
+	tests/kernels/planning/test_schedule.py tests/kvcache/attention \
+	tests/kvcache/test_graph.py tests/serving/hf tests/serving/engine/test_engine.py \
+	tests/serving/moe/test_resident_experts.py tests/serving/moe/test_streamed_experts.py
 STRICT_ON_FLOORS := tests/strict_cuda tests/kvcache/test_capture.py tests/kvcache/test_graph.py \
 	tests/kvcache/attention/test_traffic.py tests/serving/engine/test_graph.py \
 	tests/serving/moe/test_second_card.py tests/rdma/expert_cache

@@ -88,6 +88,7 @@ def test_no_modules_import_each_other():
     graphlib.TopologicalSorter(needs).prepare()
 
 
+@pytest.mark.integration
 def test_our_kernels_folder_does_not_shadow_the_package_that_transformers_imports(pytestconfig):
     assert not (pytestconfig.rootpath / "kernels/__init__.py").exists()
     result = python("from transformers import LlamaForCausalLM", pytestconfig.rootpath)
@@ -95,6 +96,7 @@ def test_our_kernels_folder_does_not_shadow_the_package_that_transformers_import
 
 
 @pytest.mark.parametrize("first", ["pass", "from transformers import PreTrainedModel"])
+@pytest.mark.integration
 def test_importing_serving_is_enough_for_our_attention_name(first, tmp_path):
     code = f"""
 import sys
@@ -113,6 +115,7 @@ print(*(type(value).__name__ for value in out.values()))
     assert "PagedCache" in result.stdout, result.stderr
 
 
+@pytest.mark.integration
 def test_triton_on_the_cpu_asks_for_the_interpreter(tmp_path):
     code = (
         "import slotwise.kvcache as kv; kv.PagedKvCache(1, 1, 8, 4, device='cpu', kernels='triton')"

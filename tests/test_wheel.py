@@ -6,6 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parent.parent
 PARTS = "kernels", "kvcache", "rdma", "serving"
 PROGRAM = """

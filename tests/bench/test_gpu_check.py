@@ -12,6 +12,8 @@ import pytest
 
 from bench import gpu_check
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):

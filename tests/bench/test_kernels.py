@@ -11,7 +11,7 @@ from bench import figures
 from bench.kernels import ratios
 from tests.conftest import HAS_GPU
 
-pytestmark = pytest.mark.skipif(HAS_GPU, reason="expects the twins")
+pytestmark = [pytest.mark.integration, pytest.mark.skipif(HAS_GPU, reason="expects the twins")]
 SHAPE = ["--batch=3", "--kv-len=70", "--qo-heads=4", "--kv-heads=2", "--head-dim=32"]
 
 

@@ -77,6 +77,7 @@ def test_another_models_store_is_refused(loaded, tmp_path):
         loaded(checkpoint(tmp_path / "other" / "model", byte=0x3D))
 
 
+@pytest.mark.integration
 def test_both_kinds_of_server_are_reached_over_mutual_tls(tmp_path):
     pack(model := checkpoint(tmp_path / "model"), store := tmp_path / "store")
     files, (cert, key, ca) = mutual_tls(tmp_path)

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.integration
+
 KERNELS = {
     "_reserve", "_assign", "_append", "_write_csr", "_locate", "_expire",
     "_truncate", "_rollback", "_retire", "_drop_pages", "_share_pages", "_replace_if_shared",

@@ -67,6 +67,7 @@ def test_a_wait_is_found_before_it_can_spoil_a_capture(strict_cuda, device, wait
 
 
 @pytest.mark.parametrize("name", ["phimoe", "aria_text" if ON_THE_FLOOR else "dbrx", "xmod"])
+@pytest.mark.integration
 def test_a_model_that_waits_decodes_eagerly_and_spoils_nothing(strict_cuda, device, name):
     model, (prompt,) = build(name).to(device), random_prompts(5)
     engine = Engine(model, num_pages=4, max_batch=1, max_seq_len=32)

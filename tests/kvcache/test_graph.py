@@ -47,6 +47,7 @@ class TinyModel:
         return torch.stack([graph.replay()[:rows].clone() for _ in range(steps)]).T.tolist()
 
 
+@pytest.mark.integration
 def test_replays_cross_pages_an_eos_and_a_full_pool(device):
     alone = TinyModel(make_cache(device), [3, 4, 2]).decode(14, capture=False)
     eos = next(token for token in alone[1][7:] if token not in alone[1][:7])

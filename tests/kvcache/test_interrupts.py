@@ -10,6 +10,8 @@ from slotwise.kvcache import DecodeGraph
 from tests.interrupts import interrupt, spread
 from tests.kvcache.machine import Modelled
 
+pytestmark = pytest.mark.integration
+
 
 def scene(device):
     """Requests 5 and 16 share two indexed pages, 17 is empty, and one page is only indexed.

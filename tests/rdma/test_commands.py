@@ -23,6 +23,8 @@ from tests.rdma import samples
 from tests.rdma.hosts import SLOTWISE, ServerProcess, slotwise
 from tests.rdma.raw_peers import dial, eventually, frame, probe
 
+pytestmark = pytest.mark.integration
+
 
 def test_pack_then_verify_with_awkward_paths(store, records, tmp_path):
     target = tmp_path / "[bold]my störe[/bold]" / "x"

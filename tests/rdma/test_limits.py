@@ -10,6 +10,8 @@ import pytest
 from tests.rdma import samples
 from tests.rdma.raw_peers import frame, receive, scripted_server
 
+pytestmark = pytest.mark.integration
+
 CAPPED = """
 import resource, sys, threading
 import slotwise.rdma

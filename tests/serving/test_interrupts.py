@@ -6,6 +6,8 @@ import pytest
 
 from tests.serving.interrupt_scenes import SCENES, is_interrupted_at, points_of
 
+pytestmark = pytest.mark.integration
+
 SAMPLE = 30
 
 

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.integration
+
 CAPABILITIES = ["80", "90", "100"]
 QUICK = [("80", "fp8"), ("90", "dense"), ("100", "nvfp4")]
 SCHEMES = ["dense", "fp8", "int4", "nvfp4", "mxfp4"]

@@ -80,6 +80,7 @@ def test_each_scheme(moe, scheme, tokens, device):
     ("scheme", "tokens", "hidden", "inter"),
     [("dense", 1, 1024, 8), ("fp8", FEW, 1158, 6), ("int4", 1, 1166, 14), ("mxfp4", FEW, 1184, 32)],
 )
+@pytest.mark.integration
 def test_long_rows_are_split_among_warps_and_need_not_end_on_a_word(
     moe, scheme, tokens, hidden, inter, device
 ):

@@ -135,6 +135,7 @@ def check(request, write, device):
     return any(expected["kv_tile_indices"])
 
 
+@pytest.mark.integration
 def test_the_schedule_is_flashinfers_own_entry_for_entry(device, kernels):
     # The interpreter takes a second for each.
     rng, is_interpreted = random.Random(0), kernels == "triton" and device == "cpu" and not EMULATED

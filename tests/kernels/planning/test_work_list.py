@@ -131,6 +131,7 @@ def test_random_batches_are_covered_once():
         ([2**30, 2**30, 2**30, 4], 4, 128, {}),
     ],
 )
+@pytest.mark.integration
 def test_the_kernel_writes_what_its_twin_does(
     torch_or_triton, device, monkeypatch, lengths, queries, heads, options
 ):

@@ -219,6 +219,7 @@ class TestOnTorch(Scenes):
 
 @pytest.mark.cuda
 @every_kind
+@pytest.mark.integration
 def test_torch_attention_in_a_gpus_graph_takes_each_query_by_itself(device, monkeypatch, kind):
     monkeypatch.setattr(selector, "runs_flashinfer", lambda device: False)
     engine = Engine(device, MIXED[0][0], kernels="triton", **kind)
@@ -228,6 +229,7 @@ def test_torch_attention_in_a_gpus_graph_takes_each_query_by_itself(device, monk
 
 @pytest.mark.cuda
 @every_kind
+@pytest.mark.integration
 def test_one_eager_step_readies_torch_attention_for_a_capture(device, monkeypatch, kind):
     monkeypatch.setattr(selector, "runs_flashinfer", lambda device: False)
     steps = Steps(Engine(device, MIXED[0][0], kernels="triton", **kind), 75, 70)

@@ -110,6 +110,7 @@ def test_a_batch_past_32_bits_is_kept_from_flashinfer(rows, queries, keys, reaso
     assert reason in selector.refusal(layer, batch)
 
 
+@pytest.mark.integration
 def test_ninja_is_found_in_an_environment_that_was_not_activated(monkeypatch, tmp_path):
     load_flashinfer()
     (tmp_path / "ninja").touch(0o755)

@@ -23,6 +23,7 @@ def three_requests(kind, device, lengths=(300, 9, 140), **options):
     return Requests(kind, device, 3, sum(queries), **options).arrange(queries, lengths)
 
 
+@pytest.mark.integration
 def test_the_package_still_imports_without_flashinfer():
     code = "import sys; sys.modules['flashinfer'] = None; import slotwise.kvcache"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -185,6 +185,7 @@ def test_a_changed_upstream_store_is_refused(peers, tmp_path):
         client.fetch(0, 0)
 
 
+@pytest.mark.integration
 def test_a_server_paused_and_killed_in_mid_read(peers, big_store, big_records):
     """Over verbs the adapter serves a paused process's memory, so only the kill is a fault."""
     with hosts.ServerProcess("serve-experts", big_store) as server:
@@ -238,6 +239,7 @@ gc.collect()
 """
 
 
+@pytest.mark.integration
 def test_a_forked_child_that_closes_everything_and_exits_harms_no_parent(transport, store):
     command = [sys.executable, "-c", FORKS, store, transport]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)

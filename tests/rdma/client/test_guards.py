@@ -154,6 +154,7 @@ def test_closing_ends_a_wait_on_another_thread():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.integration
 def test_ctrl_c_at_any_point_leaves_the_client_and_its_slots_usable():
     with reading(upstream(), slots=40) as (client, region):
 
@@ -173,6 +174,7 @@ def test_ctrl_c_at_any_point_leaves_the_client_and_its_slots_usable():
             eventually(lambda: not client._loop._dispatcher.active)
 
 
+@pytest.mark.integration
 def test_a_forked_child_gets_an_error_and_not_a_hang():
     with reading(upstream()) as (client, _):
         if not (child := os.fork()):

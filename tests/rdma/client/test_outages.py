@@ -61,6 +61,7 @@ def test_each_rank_waits_for_a_shard_and_logs_it(threads, peers, store, records,
         assert lost.address in record.message
 
 
+@pytest.mark.integration
 def test_a_prefetch_that_is_needed_waits_and_one_that_is_not_holds_up_nothing(
     threads, tcp, store, records, logged
 ):
@@ -78,6 +79,7 @@ def test_a_prefetch_that_is_needed_waits_and_one_that_is_not_holds_up_nothing(
         logged(ENDED)
 
 
+@pytest.mark.integration
 def test_a_silent_connection_is_given_up_for_a_new_one(threads, tcp, store, records, logged):
     """As when a host loses power, and closes nothing."""
     with hosts.ServerProcess("serve-experts", store) as paused:
@@ -123,6 +125,7 @@ def test_closing_ends_the_wait(threads, peers, store, logged):
 
 
 @pytest.mark.parametrize("after", [0.2, 1.5], ids=["in flight", "unsent"])
+@pytest.mark.integration
 def test_ctrl_c_ends_the_wait(tcp, store, after):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts(paused, **WAITING)
@@ -135,6 +138,7 @@ def test_ctrl_c_ends_the_wait(tcp, store, after):
             client.fetch(0, 0)
 
 
+@pytest.mark.integration
 def test_a_region_drains_in_an_outage(tcp, store):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts(paused, **WAITING)

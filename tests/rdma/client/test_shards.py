@@ -89,6 +89,7 @@ def test_a_dead_server_is_tried_again_while_others_work(tcp, store, records, sen
     eventually(lambda: read_all(client, records) or sent[part.address])
 
 
+@pytest.mark.integration
 def test_a_silent_replica_loses_its_reads_before_they_time_out(tcp, store, records):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts([paused, tcp.expert_server(store)], timeout=4)
@@ -171,6 +172,7 @@ def test_stores_with_no_checksums_go_by_samples_even_once_split(tcp, tmp_path):
         tcp.experts([tcp.expert_server(tuned, shard="0/2"), half])
 
 
+@pytest.mark.integration
 def test_a_shard_needs_only_its_own_records(tcp, store, records, tmp_path):
     holed = shutil.copytree(store, tmp_path / "holed")
     for path in holed.glob("*.xpr"):
@@ -220,6 +222,7 @@ def test_lists_as_people_type_them(tcp, store):
             ExpertClient(given)
 
 
+@pytest.mark.integration
 def test_closing_does_not_wait_for_a_server_that_never_answers(tcp, store):
     with hosts.ServerProcess("serve-experts", store) as paused:
         client = tcp.experts([paused, tcp.expert_server(store)], timeout=600)

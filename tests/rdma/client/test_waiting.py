@@ -45,6 +45,7 @@ def test_reads_that_nobody_waits_for_land(tcp, store, records, count, waited):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.integration
 def test_ctrl_c_while_sending_or_receiving_keeps_other_reads_right():
     """This server offers no checksums, so nothing else would catch a stream that is out of step."""
     keys = [(0, 0), (0, 1), (1, 2)]
@@ -178,6 +179,7 @@ def test_frequent_signals_do_not_put_off_the_timeout():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.integration
 def test_a_forked_child_sends_nothing_on_its_parents_connection():
     forked, asked = threading.Event(), []
 

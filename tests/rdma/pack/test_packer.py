@@ -270,6 +270,7 @@ pack(sys.argv[1], sys.argv[2])
 
 
 @pytest.mark.parametrize("rename", [1, 2, 3])
+@pytest.mark.integration
 def test_a_kill_damages_no_earlier_store_and_the_next_pack_tidies_up(tmp_path, rename):
     store = samples.make_store(tmp_path)
     earlier = contents(store)

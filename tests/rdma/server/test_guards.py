@@ -153,6 +153,7 @@ with ExpertServer(sys.argv[1]) as server, ExpertClient(server.address, "tcp") as
 """
 
 
+@pytest.mark.integration
 def test_more_layer_files_than_the_limit_on_open_files(tmp_path):
     def serve(hard_limit):
         command = [sys.executable, "-c", MANY_FILES, tmp_path, str(hard_limit)]
@@ -239,6 +240,7 @@ def client_tls(identities, name, trusts="server"):
     return context
 
 
+@pytest.mark.integration
 def test_mutual_tls(big_store, big_records, identities):
     flags = ["--tls-cert", identities / "server", "--tls-ca", identities / "client"]
     with hosts.ServerProcess("serve-experts", big_store, *flags) as server:
@@ -256,6 +258,7 @@ def test_mutual_tls(big_store, big_records, identities):
     assert region.buffer.tobytes() == b"".join(big_records.values())
 
 
+@pytest.mark.integration
 def test_tls_on_the_weight_tier_and_a_stalled_tls_handshake(store, identities, caplog):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(identities / "server")

@@ -58,6 +58,7 @@ def one_place(request, store, tls):
             yield server, lambda: WeightClient(server.address, "model", "tcp", tls=tls[1])
 
 
+@pytest.mark.integration
 def test_a_full_server_says_so_and_logs_it_once(one_place, caplog):
     server, connect = one_place
     with connect():
@@ -69,6 +70,7 @@ def test_a_full_server_says_so_and_logs_it_once(one_place, caplog):
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["idle", "full"])
+@pytest.mark.integration
 def test_probes_and_status_calls_leave_no_trace(one_place, tls, full, caplog):
     server, connect = one_place
     with ExitStack() as clients:
@@ -83,6 +85,7 @@ def test_probes_and_status_calls_leave_no_trace(one_place, tls, full, caplog):
     assert (errors(server), caplog.messages) == ({}, [])
 
 
+@pytest.mark.integration
 def test_a_client_with_a_strangers_certificate_is_an_error(store, tmp_path):
     (tmp_path / "other").mkdir()
     ours, (*_, authority) = mutual_tls(tmp_path)
@@ -135,6 +138,7 @@ def test_a_client_that_knows_no_refusals_loses_its_link_and_is_counted(tcp, stor
 
 
 @pytest.mark.parametrize("kind", ["experts", "weights"])
+@pytest.mark.integration
 def test_a_client_without_tls_is_asked_whether_it_needs_it(tcp, store, tmp_path, kind):
     tls = server_context(*mutual_tls(tmp_path)[0])
     if kind == "experts":  # each end waits for the other to speak, until the server gives up
@@ -145,6 +149,7 @@ def test_a_client_without_tls_is_asked_whether_it_needs_it(tcp, store, tmp_path,
         connect()
 
 
+@pytest.mark.integration
 def test_a_client_with_tls_is_asked_whether_the_server_uses_it(tcp, store, tmp_path):
     tls = client_context(*mutual_tls(tmp_path)[1])
     with pytest.raises(PeerError, match="does the server use TLS"):

@@ -180,6 +180,7 @@ def test_a_silent_server_times_out():
         assert status(address, "--timeout", "0.2")[0] == 1
 
 
+@pytest.mark.integration
 def test_tls(tcp, store, tmp_path):
     ours, (cert, key, authority) = mutual_tls(tmp_path)
     server = tcp.expert_server(store, tls=server_context(*ours))

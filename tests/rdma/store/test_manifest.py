@@ -139,6 +139,7 @@ def test_a_manifest_that_could_be_misread_is_refused(change, cause):
         decode_expert_manifest(json.dumps(MANIFEST | change).encode())
 
 
+@pytest.mark.integration
 def test_packing_needs_neither_torch_nor_transformers(tmp_path):
     code = (
         "import sys; sys.modules.update(torch=None, transformers=None, safetensors=None);"
@@ -151,6 +152,7 @@ def test_packing_needs_neither_torch_nor_transformers(tmp_path):
     assert ExpertStore(tmp_path / "store").manifest.scheme.name == "fp8"
 
 
+@pytest.mark.integration
 def test_the_commands_quantize_and_verify(tmp_path):
     packed = hosts.slotwise(
         "pack", samples.floats_model(tmp_path / "m"), tmp_path / "s", "--quantize", "INT4"

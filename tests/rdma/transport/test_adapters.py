@@ -238,6 +238,7 @@ def test_a_waiter_naps_only_once_no_record_is_due(fabric, store, monkeypatch, sp
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.integration
 def test_ctrl_c_while_posting_or_polling_loses_no_read(fabric, store, records):
     fabric.adapters["near"].max_msg_sz = 5000
     with reading(store, slots=48) as (client, region):
@@ -405,6 +406,7 @@ def test_bad_handshakes(fabric, regions, ack, cause):
         ExpertClient(address, "verbs")
 
 
+@pytest.mark.integration
 def test_looking_for_devices_leaves_the_programs_logging_alone():
     program = (
         "import logging; from tests.rdma.hosts import device_names; device_names(); "

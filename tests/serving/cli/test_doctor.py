@@ -11,6 +11,8 @@ from slotwise.serving.cli import doctor
 from tests.conftest import HAS_GPU
 from tests.rdma.fake_verbs import Adapter, Fabric, infiniband
 
+pytestmark = pytest.mark.integration
+
 
 def script(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)

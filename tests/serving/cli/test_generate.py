@@ -106,6 +106,7 @@ def test_a_stop_string_may_name_a_new_line_as_a_shell_passes_it():
     assert set(gather_stops([r"\n\n", "é"])) == {r"\n\n", "\n\n", "é"}
 
 
+@pytest.mark.integration
 def test_compile_traces_the_layers_and_changes_no_token(slotwise, saved):
     torch.compiler.reset()
     counters.clear()
@@ -221,6 +222,7 @@ def test_a_folder_without_a_tokenizer_gets_one_line(slotwise, family, tmp_path):
     assert ("no usable tokenizer" in line, run.status) == (True, 1)
 
 
+@pytest.mark.integration
 def test_triton_kernels_need_no_environment_variable(saved):
     options = *saved.options, "--kernels", "triton", "--max-new-tokens", "5", "--raw", "--json"
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

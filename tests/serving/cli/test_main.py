@@ -23,6 +23,7 @@ def test_a_mistyped_command(slotwise):
     assert ("'genrate'" in line, run.status) == (True, 2)
 
 
+@pytest.mark.integration
 def test_the_package_runs_as_a_module_and_its_help_loads_no_torch(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "slotwise"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

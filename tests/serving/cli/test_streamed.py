@@ -188,6 +188,7 @@ def answer(slotwise, *options):
     return json.loads(run.out)["outputs"][0]["token_ids"]
 
 
+@pytest.mark.integration
 def test_experts_and_weights_over_mutual_tls(slotwise, moe, tmp_path):
     files, (cert, key, ca) = mutual_tls(tmp_path)
     stranger, _ = self_signed(tmp_path, "stranger")

@@ -44,6 +44,7 @@ def test_the_config_is_applied_through_chunks_prefixes_and_preemption(
 
 @pytest.mark.parametrize("draft_tokens", [0, 2])
 @pytest.mark.cuda
+@pytest.mark.integration
 def test_in_graphs_each_request_has_its_own_penalty(draft_tokens, device):
     model = model_with(device, suppress_tokens=[4])
     options = {"max_batch": 4, "max_seq_len": 40, "burst": 2, "kernels": "triton"}

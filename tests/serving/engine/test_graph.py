@@ -6,7 +6,7 @@ import torch
 from slotwise.serving import Engine
 from tests.serving.tiny import alone, assert_nothing_leaked, random_prompts, tiny_model
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.integration, pytest.mark.cuda]
 
 PROMPTS = random_prompts(3, 6, 5)
 

@@ -277,6 +277,7 @@ def patched_torch(model, steer, monkeypatch):
     ],
 )  # fmt: skip
 @pytest.mark.cuda
+@pytest.mark.integration
 def test_nothing_outlives_a_call_under_code_that_may_read_anything(
     install, in_graphs, device, monkeypatch
 ):

@@ -120,6 +120,7 @@ def test_the_next_turn_reuses_no_rejected_draft(device):
 
 
 @pytest.mark.cuda
+@pytest.mark.integration
 def test_replays_speculate_across_pages_a_stop_and_a_full_pool(device):
     model = terse_model(device=device, num_hidden_layers=1)
 

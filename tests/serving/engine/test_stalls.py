@@ -39,6 +39,7 @@ def engine_for(model, **settings):
 
 @pytest.mark.parametrize("draft_tokens", [0, 1])
 @pytest.mark.cuda
+@pytest.mark.integration
 def test_nothing_is_captured_after_warming_up(model, draft_tokens):
     def captured():
         return sum(graph.num_graphs for graph in engine._runner.graphs.values())

@@ -103,6 +103,7 @@ def test_gradients_and_autocast_are_not_given_to_onednn(mode, onednn_products):
 
 
 @pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.integration
 def test_the_engine_gives_stocks_tokens_on_onednn(compile, onednn_products):
     model, prompts = wide_model(), random_prompts(9, 2)
     engine = Engine(model, compile=compile)

@@ -51,6 +51,7 @@ def in_float64(client, layer, states, chosen, weights):
     return fused_moe_torch(states.double(), chosen, weights, experts, EXPERTS, Activation())
 
 
+@pytest.mark.integration
 def test_the_caches_size_changes_no_bit(client, kernels, device):
     interpreted = kernels == "triton" and not (EMULATED or HAS_GPU)  # which gets bfloat16 wrong
     dtype, tolerance = (torch.float32, 1e-5) if interpreted else (torch.bfloat16, 2e-2)

@@ -12,7 +12,10 @@ from tests.serving.tiny_moe import save_moe
 STREAMING = ("slotwise.rdma", "slotwise.serving.moe")
 SWEEPS = ["sampled", pytest.param("full", marks=pytest.mark.slow)]
 # Generators that the interrupt lands in as they are closed report it, and are finished anyway.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
 
 
 def logits(model):

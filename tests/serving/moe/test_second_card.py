@@ -12,6 +12,8 @@ from slotwise.serving.moe import loader
 from tests.serving.moe.test_quantized import IDS, pair_of
 from tests.serving.tiny_moe import save_moe
 
+pytestmark = pytest.mark.integration
+
 CARD = torch.device("cuda:1")
 KERNELS_USERS = (
     "integrations.finegrained_fp8",

@@ -15,6 +15,7 @@ from tests.serving.tiny_moe import save_moe
 PROMPTS = random_prompts(9, 4)
 
 
+@pytest.mark.integration
 def test_killing_a_replica_changes_no_token(tmp_path, device):
     moe, inputs = save_moe(tmp_path), left_padded(PROMPTS, device)
     options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}

@@ -109,6 +109,7 @@ def test_gradients_are_refused_and_inference_mode_leaves_no_mark(moe):
         output.sum().backward()
 
 
+@pytest.mark.integration
 def test_generation_waits_for_a_restarted_server(moe, device):
     with ServerProcess("serve-experts", moe.store) as server:
         model = load_model(moe.folder, experts=server.address, device=device, timeout=60)
@@ -134,6 +135,7 @@ def test_a_server_that_stays_away_is_an_error_at_the_deadline_and_no_more(moe, s
         assert alone(model, PROMPT, 16) == expected
 
 
+@pytest.mark.integration
 def test_a_forked_childs_exit_leaves_the_parent_its_loopback_server(moe):
     model = load_model(moe.folder, experts=moe.store)
     if not (child := os.fork()):
