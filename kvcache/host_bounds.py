@@ -195,7 +195,9 @@ class HostBounds:
         if table.expires:
             known = table.reach.first_page(self.lengths[slots], table.page_size)
             first = np.where(self.exact[slots], known, first)
-            held = np.minimum(lengths - first * table.page_size, table.most_listed(counts))
+            # A retired slot's length may have been tightened to before its old first page.
+            held = np.maximum(lengths - first * table.page_size, 0)
+            held = np.minimum(held, table.most_listed(counts))
             charged = np.minimum(charged, ceil_div(held, table.page_size))
         return first, charged
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from slotwise.kvcache import DecodeGraph, LayerSpec, OutOfPages, PagedKvCache, PrefixIndex
+from tests.kvcache.machine import Modelled
 from tests.kvcache.reference import assert_attends, assert_pages_accounted, make_cache, snapshot
 
 FULL, WINDOW, CHUNK = LayerSpec(2, 8), LayerSpec(2, 8, window=7), LayerSpec(2, 8, chunk=6)
@@ -247,3 +248,17 @@ def test_a_call_that_its_layer_cannot_serve_is_refused(device, layer, options, m
     with pytest.raises(ValueError, match=message):
         step.attend(layer, x, x, x, **{"sinks": x[0, 0, :1]} | options)
     assert snapshot(cache) == before
+
+
+@pytest.mark.parametrize("reach", [{"window": 2}, {"chunk": 2}], ids=str)
+def test_a_retired_request_with_tightened_bounds_makes_no_room(device, reach):
+    """The host still takes its first page for a late one, which lies past its new length."""
+    model = Modelled(device, "torch", 2, num_pages=12, max_seq_len=40, reaches=[reach])
+    model.acquire()
+    (request,) = model.tokens
+    model.step({request: 20})
+    model.decode(1, stall=False, accepted=None, stopping=request)
+    model.tighten(slack=0)
+    model.decode(1, stall=True, accepted=None, stopping=None)
+    assert not model.cache.has_room(13)
+    model.check()
