@@ -1,4 +1,7 @@
-"""The stateless kernels as `torch.library` operators, so that `torch.compile` can trace them."""
+"""The stateless kernels as `torch.library` operators, so that `torch.compile` can trace them.
+
+They check no shapes, and run on the current stream of their tensors' device.
+"""
 
 from collections.abc import Callable
 from functools import wraps
@@ -79,12 +82,16 @@ def locate(
 def append(
     k: torch.Tensor,
     v: torch.Tensor | None,
-    slot_mapping: torch.Tensor,
+    places: torch.Tensor,
     k_pages: torch.Tensor,
     v_pages: torch.Tensor | None,
     k_scale: float,
     v_scale: float,
     kernels: str,
 ) -> None:
+    """`places` is the slot mapping. `v` and `v_pages` are None for MLA.
+
+    Pools are indexed `[page, offset, head, dim]`, so an HND pool must be transposed.
+    """
     write = append_launcher.using(choose(kernels, k.device))
-    write(k, v, slot_mapping.contiguous(), k_pages, v_pages, k_scale, v_scale)
+    write(k, v, places.contiguous(), k_pages, v_pages, k_scale, v_scale)

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from slotwise import kvcache, rdma, serving
 
@@ -50,6 +51,20 @@ def test_a_released_name_takes_its_released_arguments(label, released):
         by_position = [each for each in released if each[1]]
         assert today[: len(by_position)] == by_position
         assert all(default is not None for *_, default in (x for x in today if x not in released))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "build_csr(page_table, lengths, page_size, kernels)",
+        "locate(qo_indptr, indptr, indices, last_page_len, page_size, num_tokens, kernels)",
+        "append(k, v, places, k_pages, v_pages, k_scale, v_scale, kernels)",
+    ],
+)
+def test_a_released_operator_takes_its_released_arguments(call):
+    name, *released = re.findall(r"\w+", call)
+    schema = getattr(torch.ops.slotwise, name).default._schema
+    assert [argument.name for argument in schema.arguments] == released
 
 
 @pytest.mark.hub
