@@ -33,8 +33,9 @@ def load_adapter(
 ) -> str:
     """Loads the LoRA adapter `name` from a weight server, and makes it the only active one.
 
-    It replaces the adapter of the previous call. After an error, the model is as it was.
-    Returns the name by which PEFT knows it. `connection` is as for `load_model`.
+    Call it between forward passes. It replaces the adapter of the previous call, and returns the
+    name by which PEFT knows the new one. After an error, the model is as it was. `connection` is as
+    for `load_model`.
     """
     if not isinstance(model, PreTrainedModel):
         raise ValueError(f"load_adapter takes a transformers model, not a {type(model).__name__}")

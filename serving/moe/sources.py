@@ -1,7 +1,7 @@
 """Where a model's tensors come from, and the checks that every source holds the same model.
 
-A `WeightSource` is a folder or a weight server. A server or an expert store that differs from the
-model in any one byte is refused.
+A `WeightSource` is a folder or a weight server. Where both sides have digests, a server or an
+expert store that differs from the model in any one byte is refused.
 """
 
 import functools
