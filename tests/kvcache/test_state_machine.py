@@ -99,6 +99,10 @@ class Operations(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("reaches", REACHES, ids=str)
+@pytest.mark.parametrize(
+    "kernels",
+    [pytest.param("triton", marks=[pytest.mark.compiled, pytest.mark.integration]), "torch"],
+)
 def test_random_operations(device, kernels, reaches):
     chosen = settings(
         max_examples=3 if kernels == "triton" else 40,

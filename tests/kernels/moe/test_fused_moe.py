@@ -71,6 +71,7 @@ def check(moe, states, *rest):
 @pytest.mark.parametrize(
     ("scheme", "tokens"), [*((name, 1) for name in SCHEMES), ("dense", MANY), ("nvfp4", MANY)]
 )
+@pytest.mark.integration
 def test_each_scheme(moe, scheme, tokens, device):
     experts = random_experts(scheme, HALF, device, bias=scheme == "mxfp4")
     check(moe, *routed(tokens, HALF, device), experts)

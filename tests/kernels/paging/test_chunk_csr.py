@@ -10,6 +10,7 @@ from slotwise.kvcache.attention.backend import host_csr
 @pytest.mark.parametrize(
     ("page_size", "chunk", "tokens_per_row"), [(4, 8, 1), (3, 33, 5), (1, 1, 2), (4, 2**31 - 1, 3)]
 )
+@pytest.mark.integration
 def test_each_query_lists_its_own_chunk(
     torch_or_triton, device, guards, monkeypatch, page_size, chunk, tokens_per_row
 ):

@@ -72,6 +72,7 @@ ROWS = {
 
 
 @pytest.mark.parametrize("row", ROWS)
+@pytest.mark.integration
 def test_a_cutoff_is_exact_whether_or_not_the_best_groups_hold_it(row, kernels, device):
     settings = [(0.8, 50, 0.9), (1, 128, 1), (1, 129, 0.999), (1, 1500, 0.3), (1, 0, 0.9)]
     torch.manual_seed(0)

@@ -15,6 +15,8 @@ from tests.rdma.client.test_guards import upstream
 from tests.rdma.proxy import Throttle
 from tests.rdma.raw_peers import eventually
 
+pytestmark = pytest.mark.integration
+
 CRAWL, SLOW, FAST = 50e3, 500e3, math.inf
 STRIDE = 772 << 10
 

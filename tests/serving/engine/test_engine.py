@@ -34,6 +34,7 @@ def test_each_family_gets_its_stock_tokens(family, device):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.integration
 def test_any_mix_gives_each_request_the_tokens_it_gets_alone(seed, device):
     """Requests join and are cancelled at random, with shared prefixes and too few pages."""
     rng, model = random.Random(seed), tiny_model(("llama", "mistral")[seed % 2], device)
