@@ -13,6 +13,8 @@ ON_FLOORS := tests/kernels/test_compile.py tests/kernels/moe/test_compile.py \
 	tests/kernels/planning/test_schedule.py tests/kvcache/attention \
 	tests/kvcache/test_graph.py tests/serving/hf tests/serving/engine/test_engine.py \
 	tests/serving/moe/test_resident_experts.py tests/serving/moe/test_streamed_experts.py
+# transformers 5.17 cannot draft with a sliding window even without slotwise.
+NOT_ON_FLOORS := a_draft_model_that_gives_up_pages
 STRICT_ON_FLOORS := tests/strict_cuda tests/kvcache/test_capture.py tests/kvcache/test_graph.py \
 	tests/kvcache/attention/test_traffic.py tests/serving/engine/test_graph.py \
 	tests/serving/moe/test_second_card.py tests/rdma/expert_cache
@@ -67,7 +69,7 @@ test-strict: .venv/installed
 
 # Only what meets the parts of torch, Triton, FlashInfer and transformers that change.
 test-floors: .venv-floors/installed
-	$(TEST) $(FLOORS)/python $(PYTEST) $(ON_FLOORS)
+	$(TEST) $(FLOORS)/python $(PYTEST) $(ON_FLOORS) -k "not $(NOT_ON_FLOORS)"
 	$(TEST) $(FLOORS)/python $(PYTEST) --strict-cuda=cuda:1 $(STRICT_ON_FLOORS)
 
 test-engines: $(ENGINES:%=test-engine-%)
